@@ -1,0 +1,176 @@
+"""Every setting, declared once. A run takes these defaults, then its preset, then typed flags.
+
+The defaults are the paper's. flags.py turns each field into a flag.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from flags import Typed, flag
+
+SHIPPED = Path(__file__).resolve().parent / "checkpoints"
+DINOV3_VIT = "facebook/dinov3-vitl16-pretrain-lvd1689m"
+DINOV3_CONVNEXT = "facebook/dinov3-convnext-large-pretrain-lvd1689m"
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    """Output"""
+
+    out: Path | None = flag(None, "folder for the results (default: a new one under runs/)")
+    overwrite: bool = flag(False, "replace the run that --out holds")
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """Device"""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = flag("auto", "where to compute")
+    precision: Literal["auto", "fp32", "bf16"] = flag("auto", "auto is bf16 where the device has it")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data"""
+
+    data: tuple[Path, ...] = flag((), "scenes, Ego-Exo4D or HANDAL-X; repeatable (default: rendered)")
+    splits: Path | None = flag(None, "the Ego-Exo4D benchmark's split.json")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """CCMP's network (Sec. 3.1)"""
+
+    backbone: str = flag(DINOV3_VIT, "the ViT, by hub name or path; DINOv2 gives Table 5's row")
+    extractor: str | None = flag(None, "source features (default: ConvNeXt-L for DINOv3, else the ViT)")
+    size: int = flag(512, "side of the network's input, in pixels", least=32, most=2048)
+    head: Literal["conv", "cosine"] = flag("conv", "the mask head; cosine is Appendix D's")
+    condition_block: int = flag(0, "the block at which the query enters; those before are frozen")
+    cue: bool = flag(False, "also give each target patch its dense match with the query")
+    cells: int = flag(1, "mask logits along each side of a patch", least=1, most=16)
+    letterbox: bool = flag(True, "pad pictures to a square at test time, as the release does")
+    point_pool: bool = flag(False, "shrink the query as the release does, which loses small ones")
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """CCMP's losses (Eq. 1 to 4)"""
+
+    dice_weight: float = flag(5.0, "lambda_dice (Table 10)")
+    aux_weight: float = flag(1.0, "lambda_aux; 0 removes the auxiliary loss (Table 3)")
+    cycle_weight: float = flag(10.0, "lambda_cycle; 0 removes the cycle loss (Table 3)")
+    cycle_dice: float = flag(0.0, "weight of a Dice term in the cycle loss (Table 6)")
+    visibility_weight: float = flag(1.0, "weight of the visibility loss")
+    dice_smoothing: float = flag(1.0, "epsilon of Eq. 3; the paper says 1e-6 and its release uses 1")
+    absent_masks: bool = flag(True, "apply the mask and cycle losses where the object is absent too")
+
+
+@dataclass(frozen=True)
+class PairConfig:
+    """Training pairs (Sec. 4.1)"""
+
+    same_view: bool = flag(True, "include ego-ego and exo-exo pairs (Table 4)")
+    relaxed: bool = flag(True, "include pairs of different instants (Table 4)")
+    absent: float = flag(0.0, "share of pairs whose target lacks the object", most=1)
+    synthetic: float = flag(0.0, "share of two-view pairs replaced by synthesised ones", most=1)
+    augment: Literal["crop", "warp", "none"] = flag("crop", "crop is the release's")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Optimisation (Appendix B)"""
+
+    steps: int = flag(4000, "optimiser updates", least=1)
+    batch: int = flag(256, "examples an update, over all processes", least=1)
+    lr: float = flag(1e-3, "peak learning rate")
+    final_lr: float = flag(0.1, "the last learning rate, as a share of the peak", most=1)
+    warmup: int = flag(200, "updates of linear warm-up; at most a tenth of --steps")
+    weight_decay: float = flag(1e-3, "AdamW's, on all parameters")
+    clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
+    ema: float = flag(0.9998, "decay of the averaged weights that are saved; 0 for none", most=1)
+    val_every: int = flag(200, "updates between validations", least=1)
+    val_count: int = flag(1024, "examples in a validation", least=1)
+    half: bool = flag(False, "store model.safetensors in float16")
+    seed: int = flag(42, "for the fresh weights and the order of the data")
+
+
+@dataclass(frozen=True)
+class SpeedConfig:
+    """Time and memory; a run may resume with other values"""
+
+    micro_batch: int = flag(2, "examples a process holds at once; the rest accumulate", least=1)
+    recompute: bool = flag(False, "activation checkpointing: less memory, more time")
+    workers: int | None = flag(None, "loader processes for each rank (default: its spare cores)")
+    save_seconds: float = flag(600.0, "longest time between saves of the state to resume from")
+
+
+@dataclass(frozen=True)
+class TTTConfig:
+    """Test-time training (Sec. 3.2.2); K and T follow the direction unless given"""
+
+    ttt_layers: int = flag(4, "K, the last blocks that adapt", least=1)
+    ttt_steps: int = flag(2, "T, the updates for each pair")
+    ttt_lr: float = flag(5e-6, "learning rate")
+    cycle_dice: float = flag(0.0, "weight of a Dice term in the cycle loss (Table 6)")
+
+
+@dataclass(frozen=True)
+class MatchConfig:
+    """Finding the object"""
+
+    checkpoint: Path | None = flag(None, "a model.safetensors or the authors' .pth (default: shipped)")
+    size: int | None = flag(None, "input size (default: the checkpoint's)", least=32, most=2048)
+    ttt: bool = flag(False, "adapt to each pair before predicting")
+    refine: bool = flag(True, "sharpen masks with SAM 2; off by default on the benchmarks")
+    sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
+    backbone: str | None = flag(None, "where a small checkpoint's frozen ViT is, if it has moved")
+
+
+# Sec. 3.3. Other directions take the defaults, which are Ego2Exo's. HANDAL-X's are the release's.
+TTT_PRESETS: dict[str, Typed] = {
+    "exo-ego": {"ttt_layers": 11, "ttt_steps": 6},
+    "handal": {"ttt_layers": 6, "ttt_steps": 6},
+}
+
+SMALL: Typed = {
+    "backbone": "facebook/dinov2-small",
+    "size": 336,
+    "condition_block": 10,
+    "cue": True,
+    "cells": 4,
+    "letterbox": False,
+    "absent_masks": False,
+    "absent": 0.2,
+    "synthetic": 0.1,
+    "augment": "warp",
+    "steps": 150,
+    "batch": 8,
+    "micro_batch": 4,
+    "weight_decay": 0.05,
+    "clip": 1.0,
+    "ema": 0.995,
+    "val_every": 25,
+    "val_count": 64,
+    "half": True,
+    "save_seconds": 30.0,
+}
+CCMP_PRESETS: dict[tuple[str, int], Typed] = {
+    ("paper", 1): {},
+    ("paper", 2): {"steps": 40_000, "lr": 1e-5},
+    ("paper", 3): {"steps": 6000, "absent": 0.5},
+    ("small", 1): SMALL,
+    ("small", 2): SMALL | {"lr": 1e-4},
+    ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.4, "steps": 100},
+}
+# Ten epochs of 44,102 pairs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.
+HANDAL_FINE_TUNING: Typed = {
+    "steps": 13_782,
+    "batch": 32,
+    "lr": 2e-5,
+    "warmup": 1378,
+    "weight_decay": 1e-4,
+    "visibility_weight": 0.0,
+    "dice_smoothing": 1e-6,
+    "augment": "none",
+}

@@ -1,0 +1,162 @@
+"""Ego-Exo4D: as downloaded, as the preprocessed "SegSwap" folders, or as the challenge's truth.
+
+annotations/relations_<split>.json                                 as downloaded
+takes/<take_name>/frame_aligned_videos/[downscaled/448/]<camera>.mp4
+
+<take_uid>/annotation.json, <take_uid>/<camera>/<frame>.jpg        SegSwap
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from errors import Refusal, Unreadable
+from formats.annotations import Take, parse_relations, parse_segswap, parse_truth, read_takes
+from formats.files import cache_folder, cached, fingerprint, read_json, write_json
+from formats.images import read_photo, write_image
+from formats.record import Scene, Split, is_ego
+from formats.video import Video, open_video
+
+
+def relations_files(root: Path) -> dict[str, Path]:
+    """By split."""
+    paths = [*root.glob("relations_*.json"), *root.glob("annotations/relations_*.json")]
+    return {path.stem.removeprefix("relations_"): path for path in sorted(paths)}
+
+
+def listed_takes(splits: Path, split: str) -> list[str]:
+    lists = read_json(splits)
+    if not isinstance(lists, dict) or not isinstance(lists.get(split), list):
+        raise Refusal(f'{splits} has no "{split}" list; give --splits the benchmark\'s split.json')
+    return list(dict.fromkeys(lists[split]))
+
+
+def scene_of(uid: str, take: Take, views: dict | None = None) -> Scene:
+    return Scene(uid, views or {}, take.tracks, "egoexo", take.scenario)
+
+
+def last_frames(take: Take) -> dict[str, int]:
+    """For each camera in use, the last frame that training or evaluation can ask of it."""
+    last: dict[str, int] = {}
+    for cameras in take.tracks.values():
+        for camera, track in cameras.items():
+            ends = [*track.visible[-1:], *track.known[-1:], last.get(camera, 0)]
+            last[camera] = int(max(ends))
+    return last
+
+
+def read_download(root: Path, split: str, splits: Path | None) -> Split:
+    files = relations_files(root)
+    # The benchmark's lists need not agree with the dataset's own files about a take's split.
+    wanted = [path for name, path in files.items() if splits or name == split]
+    takes = {uid: t for p in wanted for uid, t in read_takes([p], parse_relations).items()}
+    uids = listed_takes(splits, split) if splits else list(takes)
+
+    def copies(take: Take, camera: str) -> list[Path]:
+        folder = root / "takes" / take.name / "frame_aligned_videos"
+        return [folder / f"{camera}.mp4", folder / "downscaled" / "448" / f"{camera}.mp4"]
+
+    needs = {uid: last_frames(takes[uid]) for uid in uids if uid in takes}
+    paths = [p for uid in needs for c in needs[uid] for p in copies(takes[uid], c) if p.exists()]
+    lengths = dict(zip(paths, video_lengths(paths), strict=True))
+
+    result = Split(split, "egoexo", [])
+    for uid in uids:
+        if uid not in takes:
+            result.skipped[uid] = "withdrawn: it has no annotations"
+            continue
+        views = {}
+        for camera, last in needs[uid].items():
+            present = [path for path in copies(takes[uid], camera) if path in lengths]
+            if whole := [path for path in present if lengths[path] > last]:
+                views[camera] = ExtractedFrames(whole[0])
+            else:
+                fault = "truncated" if present else "missing"
+                result.skipped[uid] = f"{fault}: {takes[uid].name}/{camera}.mp4"
+        (result.unread if uid in result.skipped else result.scenes).append(scene_of(uid, takes[uid], views))
+    return result
+
+
+def video_lengths(paths: list[Path]) -> list[int]:
+    """Frames by each header, or 0 for a file that is cut short. Thousands take minutes, so kept."""
+
+    def length(path: Path) -> int:
+        try:
+            with open_video(path) as container:
+                stream = container.streams.video[0]
+                return stream.frames or len(Video(path))
+        except Refusal:
+            return 0
+
+    def measure(into: Path) -> None:
+        with ThreadPoolExecutor() as pool:
+            write_json(into, list(pool.map(length, paths)), indent=None)
+
+    return read_json(cached(f"video-lengths/{fingerprint(*paths)}.json", measure))
+
+
+class ExtractedFrames:
+    """A video's frames as the official preprocessing stores them, each extracted on first use.
+
+    A seek in 4K video costs a hundred times what its JPEG does, and training draws a frame often.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.video = Video(path)
+
+    @cached_property
+    def folder(self) -> Path:
+        return cache_folder() / "frames" / fingerprint(self.video.path)
+
+    def __call__(self, frame: int) -> np.ndarray:
+        path = self.folder / f"{frame}.jpg"
+        if not path.exists():
+            try:
+                image = Image.fromarray(self.video[frame])
+            except (Refusal, IndexError) as error:
+                raise Unreadable(f"cannot read frame {frame} of {self.video.path}: {error}") from None
+            # Ego is halved to 704x704 and exo quartered to 960x540, without antialiasing.
+            step = max(1, max(image.size) / (704 if is_ego(self.video.path.name) else 960))
+            size = round(image.width / step), round(image.height / step)
+            image = image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
+            write_image(path, np.asarray(image))
+        return read_stored_frame(self.folder, frame)
+
+
+def read_stored_frame(folder: Path, frame: int) -> np.ndarray:
+    try:
+        return read_photo(folder / f"{frame}.jpg")
+    except Refusal as error:
+        raise Unreadable(str(error)) from None
+
+
+def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
+    if not splits and not (root / "split.json").exists():
+        raise Refusal(f"{root} has no split.json; give the benchmark's with --splits")
+    uids = listed_takes(splits or root / "split.json", split)
+    paths = [path for uid in uids if (path := root / uid / "annotation.json").exists()]
+    takes = read_takes(paths, parse_segswap) if paths else {}
+    result = Split(split, "egoexo", [], knows_absence=False)
+    for uid in uids:
+        if uid not in takes:
+            result.skipped[uid] = "withdrawn: it has no annotation.json"
+            continue
+        views = {}
+        for camera, last in last_frames(takes[uid]).items():
+            views[camera] = partial(read_stored_frame, root / uid / camera)
+            if not (root / uid / camera / f"{last}.jpg").exists():
+                fault = "truncated" if (root / uid / camera / "0.jpg").exists() else "missing"
+                result.skipped[uid] = f"{fault}: {camera}/{last}.jpg"
+        (result.unread if uid in result.skipped else result.scenes).append(scene_of(uid, takes[uid], views))
+    return result
+
+
+def read_truth(path: Path) -> Split:
+    """Labels alone, to score a submission against."""
+    if not path.is_file():
+        raise Refusal(f"{path} does not exist; give --truth the challenge's ground-truth JSON")
+    takes = read_takes([path], parse_truth)
+    return Split(path.stem, "egoexo", [scene_of(uid, take) for uid, take in takes.items()])

@@ -1,0 +1,97 @@
+"""The folder layout for users' own data, which scenes.py also writes (docs/data.md).
+
+<scene>/views/<view>.jpg        masks/<view>.png          a photo
+<scene>/views/<view>.mp4        masks/<view>/00000.png    a video, with masks on any frames
+<scene>/views/<view>/00000.jpg  masks/<view>/00000.png    the same as a frame folder
+"""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from errors import Refusal
+from formats.files import listing
+from formats.frames import VIDEO_SUFFIXES, Frames, Stills, open_frames
+from formats.images import SUFFIXES, object_ids, read_ids, size_text
+from formats.record import Scene, Split, Track
+
+
+def read_folders(root: Path) -> Split:
+    """Every scene under `root`, which may also be one scene itself."""
+    folders = [folder for folder in [root, *listing(root)] if (folder / "views").is_dir()]
+    if not folders:
+        raise Refusal(f"{root} holds no scenes; expected <scene>/views and <scene>/masks in it")
+    with ThreadPoolExecutor() as pool:
+        return Split(root.resolve().name, "folders", list(pool.map(read_scene, folders)))
+
+
+def read_scene(folder: Path) -> Scene:
+    views = {name: open_frames(path) for name, path in by_name(folder / "views").items()}
+    files: dict[str, dict[int, Path]] = {}
+    for name, path in by_name(folder / "masks").items():
+        if name not in views:
+            raise Refusal(f"{path} has no view of that name in {folder / 'views'}; rename one")
+        files[name] = number_masks(path, views[name]) if path.is_dir() else {0: path}
+
+    shown: dict[str, dict[int, list[int]]] = {}  # view -> frame -> the ids in it
+    for name, masks in files.items():
+        shown[name] = {}
+        for frame, path in sorted(masks.items()):
+            ids = read_ids(path)
+            if not shown[name] and ids.shape != (photo := views[name][frame]).shape[:2]:
+                raise Refusal(
+                    f"mask {path} is {size_text(ids)} but its view as displayed is "
+                    f"{size_text(photo)}; export it upright, at the view's size"
+                )
+            shown[name][frame] = object_ids(ids)
+
+    tracks: dict[str, dict[str, Track]] = {}
+    for i in sorted({i for frames in shown.values() for ids in frames.values() for i in ids}):
+        tracks[str(i)] = {
+            name: Track(
+                visible=np.array([frame for frame, ids in frames.items() if i in ids], int),
+                known=np.array(list(frames), int),
+                mask=partial(read_object, files[name], i),
+            )
+            for name, frames in shown.items()
+        }
+    return Scene(folder.resolve().name, {n: v.__getitem__ for n, v in views.items()}, tracks)
+
+
+def by_name(folder: Path) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise Refusal(f"{folder} does not exist; a scene needs both views/ and masks/")
+    found: dict[str, Path] = {}
+    for path in listing(folder):
+        if path.is_dir() or path.suffix.lower() in SUFFIXES + VIDEO_SUFFIXES:
+            name = path.name if path.is_dir() else path.stem
+            if found.setdefault(name, path) != path:
+                raise Refusal(f"{found[name]} and {path.name} name the same view; remove one")
+    return found
+
+
+def number_masks(folder: Path, view: Frames) -> dict[int, Path]:
+    """A mask belongs to the frame file with its number, or to that frame of a video, from 0."""
+
+    def number(path: Path) -> int | str:
+        digits = re.findall(r"\d+", path.stem)
+        return int(digits[-1]) if digits else path.stem
+
+    frames: dict[int | str, int] = {i: i for i in range(len(view))}
+    if isinstance(view, Stills) and len(view) > 1:
+        frames = {number(path): i for i, path in enumerate(view.paths)}
+        frames |= {path.stem: i for i, path in enumerate(view.paths)}
+    masks = {}
+    for path in Stills.files(folder):
+        frame = frames.get(path.stem, frames.get(number(path)))
+        if frame is None:
+            raise Refusal(f"{path} matches none of its view's {len(view)} frames; rename it")
+        masks[frame] = path
+    return masks
+
+
+def read_object(files: dict[int, Path], object_id: int, frame: int) -> np.ndarray:
+    return read_ids(files[frame]) == object_id

@@ -1,0 +1,161 @@
+"""Photos and masks, as cameras and editors really save them.
+
+In memory a photo is (H, W, 3) uint8 and a mask is (H, W) bool, both as displayed.
+"""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from errors import Refusal
+from formats.files import atomic
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+MAX_PIXELS = 120_000_000
+VOID = 255  # in DAVIS and VOC masks: an outline that belongs to no object
+
+
+def open_image(path: Path) -> Image.Image:
+    """Decoded, and turned as its EXIF orientation says."""
+    if not path.is_file():
+        raise Refusal(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's own size limit is below ours
+            with Image.open(path) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                ImageOps.exif_transpose(image, in_place=True)
+                return image
+    except Image.DecompressionBombError:
+        raise Refusal(f"{path} has over {MAX_PIXELS // 10**6} megapixels; scale it down") from None
+    except UnidentifiedImageError:
+        raise Refusal(f"{path} is not a readable picture; export it as JPEG or PNG") from None
+    except (OSError, SyntaxError) as error:
+        raise Refusal(f"{path} is cut short or damaged ({error}); copy it again") from None
+
+
+def read_photo(path: Path) -> np.ndarray:
+    image = open_image(path)
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image.convert("RGB"))
+
+
+def read_ids(path: Path) -> np.ndarray:
+    """A mask file -> (H, W) object ids, 0 for background.
+
+    Palette indices and grey levels are ids, and so are flat colours (as 0xRRGGBB). A lone white,
+    soft-edged or JPEG mask is object 1.
+    """
+    image = open_image(path)
+    if image.mode == "P" and palette_holds_ids(image):
+        ids = np.array(image)
+        ids[ids == VOID] = 0
+        return ids
+    if image.mode.startswith(("I", "F", "1")) or image.mode == "L":
+        ids = strength = np.asarray(image.convert("L") if image.mode == "1" else image)
+    else:
+        r, g, b, alpha = (np.asarray(band) for band in image.convert("RGBA").split())
+        ids = strength = np.maximum(np.maximum(r, g), b)
+        if alpha.min() < alpha.max():
+            ids = strength = alpha
+        elif (r != g).any() or (g != b).any():
+            ids = r.astype(np.int32) << 16 | g.astype(np.int32) << 8 | b
+
+    top = strength.max()
+    between = (ids != 0) & (ids != ids.flat[strength.argmax()])
+    if top == 0 or (top in (255, 65535) and ids is strength and not between.any()):
+        return (ids != 0).astype(np.uint8)
+    if image.format in ("JPEG", "MPO") or image.mode == "F" or has_soft_edges(ids, between, top):
+        if np.count_nonzero((strength > top * 0.25) & (strength < top * 0.75)) > 0.25 * ids.size:
+            raise Refusal(f"{path} looks like a photo, not a mask; paint the object white on black")
+        return (strength > top / 2).astype(np.uint8)
+    if top == VOID and between.any() and ids[between].max() < 64:  # ids too dark to be paint
+        return np.where(ids == VOID, 0, ids)
+    return ids
+
+
+def palette_holds_ids(image: Image.Image) -> bool:
+    """False where the palette only compresses a painted mask, and its order means nothing."""
+    palette = image.crop((0, 0, 256, 1))
+    palette.putdata(range(256))
+    rgba = np.asarray(palette.convert("RGBA"))[0]
+    used = np.flatnonzero(image.histogram())
+    blank = (rgba[used, :3].max(axis=1) == 0) | (rgba[used, 3] == 0)
+    if blank.any() and not (used[0] == 0 and blank[0]):
+        return False  # the background is not entry 0
+    grey = (rgba[used, :3] == rgba[used, :1]).all()
+    return not (grey and (len(used) > 3 or rgba[VOID, 0] == 255 and VOID in used))
+
+
+def has_soft_edges(ids: np.ndarray, between: np.ndarray, top: float) -> bool:
+    """Whether the values below the brightest form ramps, as edges do, and not flat regions."""
+    inner = ids[:-1, :-1]
+    flat = between[:-1, :-1] & (inner == ids[1:, :-1]) & (inner == ids[:-1, 1:])
+    ramps = np.count_nonzero(flat) < np.count_nonzero(between) / 2
+    return bool(top >= 64 and ramps and len(np.unique(ids[between])) >= 3)
+
+
+def object_ids(ids: np.ndarray) -> list[int]:
+    return np.unique(ids[ids != 0]).tolist()
+
+
+def read_query(path: Path, photo: np.ndarray, chosen: int | None = None) -> np.ndarray:
+    """The mask of one object in `photo`."""
+    ids = read_ids(path)
+    if ids.shape != photo.shape[:2]:
+        raise Refusal(
+            f"mask {path} is {size_text(ids)} but the photo as displayed is {size_text(photo)}; "
+            "export it upright, at the photo's size"
+        )
+    found = object_ids(ids)
+    names = ", ".join(map(str, found[:12])) + (", ..." if len(found) > 12 else "")
+    if not found:
+        raise Refusal(f"mask {path} is empty; paint the object white on black")
+    if chosen is None and len(found) > 1:
+        raise Refusal(f"mask {path} holds several objects (ids {names}); choose one with --object")
+    if chosen is not None and chosen not in found:
+        raise Refusal(f"mask {path} has no object {chosen}; its ids are {names}")
+    return ids == (chosen or found[0])
+
+
+def size_text(array: np.ndarray) -> str:
+    return f"{array.shape[1]}x{array.shape[0]}"
+
+
+def write_image(path: Path, pixels: np.ndarray) -> None:
+    """A photo, or a bool mask as 0 and 255."""
+    image = Image.fromarray(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
+    with atomic(path) as partial:
+        image.save(partial, quality=95, compress_level=3)
+
+
+def write_ids(path: Path, ids: np.ndarray) -> None:
+    """(H, W) object ids below 255, as a palette PNG that shows each in its own colour."""
+    image = Image.fromarray(ids.astype(np.uint8))
+    image.putpalette([0, 0, 0] + [64 + i * k % 192 for i in range(1, 256) for k in (157, 67, 23)])
+    with atomic(path) as partial:
+        image.save(partial)
+
+
+def nearest(array: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize as the benchmark does: output i reads input floor(i * n_in / n_out). Not Pillow's."""
+    rows = np.arange(height) * array.shape[0] // height
+    columns = np.arange(width) * array.shape[1] // width
+    if array.flags.f_contiguous and array.ndim == 2:  # as RLE decodes; far faster along memory
+        return array.T.take(columns, axis=0).take(rows, axis=1).T
+    return array.take(rows, axis=0).take(columns, axis=1)
+
+
+def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int] | None:
+    """x0, y0, x1, y1 with the ends exclusive; None for an empty mask."""
+    rows = np.flatnonzero(mask.any(axis=1))
+    if not len(rows):
+        return None
+    columns = np.flatnonzero(mask[rows[0] : rows[-1] + 1].any(axis=0))
+    return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1

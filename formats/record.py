@@ -1,0 +1,93 @@
+"""The one record that every dataset reader gives. Nothing is decoded until it is asked for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Layout = Literal["folders", "egoexo", "handal"]
+
+
+class Query(NamedTuple):
+    scene: str
+    frame: int
+    source: str
+    target: str
+    object: str
+
+
+@dataclass(frozen=True)
+class Track:
+    """One object in one camera. A frame that is known but not visible shows it to be absent."""
+
+    visible: np.ndarray  # sorted numbers of the frames that have a mask
+    known: np.ndarray  # sorted numbers of the frames that were labelled
+    mask: Callable[[int], np.ndarray]  # a visible frame -> (H, W) bool, at the labels' own size
+    shape: tuple[int, int] | None = None  # that size, where it may differ from the pictures'
+
+    def shows(self, frame: int) -> bool:
+        return holds(self.visible, frame)
+
+    def knows(self, frame: int) -> bool:
+        return holds(self.known, frame)
+
+
+def holds(frames: np.ndarray, frame: int) -> bool:
+    place = frames.searchsorted(frame)
+    return bool(place < len(frames) and frames[place] == frame)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Cameras that watch the same objects. Frame i is the same instant in all of them."""
+
+    name: str
+    views: dict[str, Callable[[int], np.ndarray]]  # camera -> (frame -> (H, W, 3) uint8)
+    tracks: dict[str, dict[str, Track]]  # object -> camera -> its masks there
+    layout: Layout = "folders"
+    scenario: str = ""
+
+    def camera_pairs(self, name: str) -> Iterator[tuple[str, str]]:
+        """The (source, target) cameras between which this object is scored."""
+        for source in self.tracks[name]:
+            for target in self.tracks[name]:
+                scored = {
+                    "folders": source != target,
+                    "egoexo": is_ego(source) != is_ego(target),
+                    "handal": (source, target) == ("source", "target"),
+                }
+                if scored[self.layout]:
+                    yield source, target
+
+    def queries(self) -> list[Query]:
+        """Every frame in which a source camera shows an object, in the order of time."""
+        return sorted(
+            Query(self.name, frame, source, target, name)
+            for name, tracks in self.tracks.items()
+            for source, target in self.camera_pairs(name)
+            for frame in tracks[source].visible.tolist()
+            # A submission must answer even where the target was not labelled.
+            if self.layout == "egoexo" or tracks[target].knows(frame)
+        )
+
+
+@dataclass
+class Split:
+    """The scenes of one part of a dataset, and an account of what could not be read."""
+
+    name: str
+    layout: Layout
+    scenes: list[Scene]
+    skipped: dict[str, str] = field(default_factory=dict)  # scene -> why
+    unread: list[Scene] = field(default_factory=list)  # skipped, but with labels that count
+    knows_absence: bool = True  # whether the labels tell "not visible" from "unknown"
+
+
+def is_ego(camera: str) -> bool:
+    return any(word in camera.lower() for word in ("ego", "aria", "wrist"))
+
+
+def direction(source: str, target: str) -> str:
+    """ego-exo, exo-ego, ego-ego or exo-exo."""
+    return "-".join("ego" if is_ego(camera) else "exo" for camera in (source, target))

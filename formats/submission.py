@@ -1,0 +1,84 @@
+"""The Ego-Exo4D challenge's submission file: build one, check one, and look answers up in one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from errors import Refusal
+from formats import rle
+from formats.record import Query, Scene, direction
+
+DIRECTIONS = ("ego-exo", "exo-ego")
+Submission = dict[str, Any]
+
+
+def evaluation_shape(height: int, width: int) -> tuple[int, int]:
+    """The size that the benchmark scores at. Its rounding is kept: a side of 491 becomes 479."""
+    ratio = (1 / max(height, width)) * 480
+    return int(height * ratio), int(width * ratio)
+
+
+def build(scenes: list[Scene], answers: Iterable[tuple[Query, rle.RLE, float]]) -> Submission:
+    submission: Submission = {}
+    for way in DIRECTIONS:
+        results: dict[str, Any] = {
+            scene.name: {"masks": {name: {} for name in scene.tracks}, "subsample_idx": []}
+            for scene in scenes
+        }
+        submission[way] = {"version": "xx", "challenge": "xx", "results": results}
+    for q, mask, confidence in answers:
+        masks = submission[direction(q.source, q.target)]["results"][q.scene]["masks"][q.object]
+        entry = {"pred_mask": mask, "confidence": confidence}
+        masks.setdefault(f"{q.source}_{q.target}", {})[str(q.frame)] = entry
+    return submission
+
+
+def answer(submission: Submission, q: Query) -> tuple[rle.RLE, float]:
+    take = submission[direction(q.source, q.target)]["results"][q.scene]
+    entry = take["masks"][q.object][f"{q.source}_{q.target}"][str(q.frame)]
+    return entry["pred_mask"], entry["confidence"]
+
+
+def check(submission: Submission, scenes: list[Scene]) -> list[str]:
+    """Refuses what the official evaluator would. Returns the directions that the file holds."""
+    ways = [way for way in DIRECTIONS if isinstance(submission, dict) and way in submission]
+    if not ways:
+        raise Refusal('the submission has neither "ego-exo" nor "exo-ego" at its top')
+    for way in ways:
+        part = submission[way]
+        if not isinstance(part, dict) or not part.get("version") == part.get("challenge") == "xx":
+            raise Refusal(f'the submission\'s {way} must have "version" and "challenge", both "xx"')
+        same_names(f"the submission's {way}", "take", part.get("results"), [s.name for s in scenes])
+        for scene in scenes:
+            take, where = part["results"][scene.name], f"the submission's {way} take {scene.name}"
+            if not isinstance(take, dict) or "subsample_idx" not in take:
+                raise Refusal(f'{where} lacks "subsample_idx"')
+            same_names(where, "object", take.get("masks"), scene.tracks)
+    for scene in scenes:
+        for q in scene.queries():
+            if direction(q.source, q.target) in ways:
+                check_answer(submission, q, scene.tracks[q.object][q.target].shape)
+    return ways
+
+
+def same_names(where: str, kind: str, given: object, expected: Iterable[str]) -> None:
+    names, wanted = set(given) if isinstance(given, dict) else set(), set(expected)
+    if wanted - names:
+        raise Refusal(f"{where} lacks {kind} {min(wanted - names)}")
+    if names - wanted:
+        raise Refusal(f"{where} has {kind} {min(names - wanted)}, which the truth does not")
+
+
+def check_answer(submission: Submission, q: Query, native: tuple[int, int] | None) -> None:
+    where = f"take {q.scene}, frame {q.frame} ({q.object}, {q.source} to {q.target})"
+    try:
+        mask, confidence = answer(submission, q)
+        height, width = mask["size"]
+        if native and (height, width) != (wanted := evaluation_shape(*native)):
+            raise ValueError(f"its mask is {width}x{height} and must be {wanted[1]}x{wanted[0]}")
+        if not 0 <= confidence <= 1:
+            raise ValueError(f"its confidence is {confidence} and must be from 0 to 1")
+        rle.run_lengths(mask)
+    except KeyError as error:
+        raise Refusal(f"the submission has no answer for {where}: {error} is missing") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Refusal(f"the submission is wrong at {where}: {error}") from None

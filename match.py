@@ -1,0 +1,114 @@
+"""From two photos and a query to a mask. predict.py and evaluate.py both take this path."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from augment import letterbox, unletterbox
+from checkpoint import load_ccmp, resized
+from config import SHIPPED, TTT_PRESETS, MatchConfig, TTTConfig
+from flags import Typed, override
+from model import Pair, Prediction, View
+from pretrained.sam import Sam
+from runtime import Runtime
+from sharpen import sharpen
+from ttt import predict_with_ttt
+
+QUERIES_AT_ONCE = 8
+
+
+class Match(NamedTuple):
+    mask: np.ndarray  # (H, W) bool; the best guess, however low the confidence
+    confidence: float  # that the object is visible
+
+
+class Picture(NamedTuple):
+    photo: np.ndarray  # (H, W, 3) uint8
+    view: View  # keeps the network's features, for every query from or into this photo
+
+
+class Matcher:
+    def __init__(self, cfg: MatchConfig, runtime: Runtime, ttt_flags: Typed | None = None, as_published: bool = False) -> None:
+        """as_published: lose the small queries that the release loses, to reproduce its scores."""
+        self.cfg, self.ttt_flags, self.as_published = cfg, ttt_flags or {}, as_published
+        self.checkpoint = cfg.checkpoint or SHIPPED / "ccmp-small.safetensors"
+        model = load_ccmp(self.checkpoint, cfg.backbone).to(runtime.device).requires_grad_(False)
+        self.model = resized(model, cfg.size or model.cfg.size)
+        if model.backbone.cfg.rope_bf16 and runtime.dtype == torch.bfloat16:
+            # The authors' checkpoint was scored in float16, which only GPUs do well.
+            on_gpu = runtime.device.type == "cuda"
+            runtime = replace(runtime, dtype=torch.float16 if on_gpu else torch.float32)
+        self.runtime = runtime
+
+    @cached_property
+    def sam(self) -> Sam:
+        return Sam(self.cfg.sam, self.runtime.device)
+
+    def __str__(self) -> str:
+        steps = ["CCMP", *["test-time training"] * self.cfg.ttt, *["SAM 2"] * self.cfg.refine]
+        weights = self.cfg.checkpoint or "the shipped small model"
+        return f"{' + '.join(steps)} at {self.model.cfg.size} pixels\nweights: {weights}\ndevice: {self.runtime}"
+
+    def picture(self, photo: np.ndarray) -> Picture:
+        size, patch = self.model.cfg.size, self.model.backbone.cfg.patch
+        if self.model.cfg.letterbox:
+            pixels = letterbox(photo, size)
+        else:  # as many patches as a square would have, in the photo's own shape
+            zoom = size / math.sqrt(photo.size / 3) / patch
+            height, width = (max(1, round(n * zoom)) * patch for n in photo.shape[:2])
+            pixels = np.array(Image.fromarray(photo).resize((width, height), Image.Resampling.BICUBIC))
+        image = torch.from_numpy(pixels).to(self.runtime.device).permute(2, 0, 1)[None] / 255
+        return Picture(photo, View(self.model, image))
+
+    def query(self, mask: np.ndarray, view: View) -> Tensor:
+        """(H, W) bool -> (1, 1, h, w) in [0, 1], placed as the view's picture is."""
+        cfg, shape = self.model.cfg, view.image.shape[2:]
+        if not cfg.letterbox:
+            return F.interpolate(torch.from_numpy(mask)[None, None].float(), shape, mode="area")
+        query = torch.from_numpy(letterbox(mask, cfg.size))[None, None].float()
+        seen = F.interpolate(query, view.grid, mode="bilinear") if cfg.point_pool else query
+        if seen.any() or self.as_published:
+            return query
+        # The object fell between the sampled pixels. Fill the patches that it touches.
+        side = max(mask.shape)
+        square = np.pad(mask, [((side - n) // 2, (side - n + 1) // 2) for n in mask.shape])
+        cover = F.interpolate(torch.from_numpy(square)[None, None].float(), view.grid, mode="area")
+        return F.interpolate(cover / cover.max().clamp(min=1e-12), shape)
+
+    def predict(self, pair: Pair, queries: Tensor, task: str) -> Prediction:
+        if self.cfg.ttt:
+            ttt = override(TTTConfig(), TTT_PRESETS.get(task, {}), self.ttt_flags)
+            parts = [predict_with_ttt(self.model, pair, q, ttt, self.runtime) for q in queries.split(1)]
+        else:
+            parts = [self.model(pair, some) for some in queries.split(QUERIES_AT_ONCE)]
+        return Prediction(*map(torch.cat, zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def __call__(
+        self, source: Picture, masks: list[np.ndarray], target: Picture, task: str = "", shape: tuple[int, int] | None = None
+    ) -> list[Match]:
+        """Find each of the source's masks in the target.
+
+        task: a direction or "handal", which sets K and T. shape: of the answers, if not the photo's.
+        """
+        height, width = shape or target.photo.shape[:2]
+        queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(self.runtime.device)
+        with self.runtime.autocast():
+            prediction = self.predict(Pair(source.view, target.view), queries, task)
+            matches = []
+            for logits, visibility in zip(*(part.cpu() for part in prediction), strict=True):
+                if self.model.cfg.letterbox:
+                    logits = torch.from_numpy(unletterbox(logits[0].numpy(), height, width))[None]
+                if self.cfg.refine:
+                    mask = sharpen(self.sam, target.photo, logits[0], (height, width))
+                else:
+                    mask = (F.interpolate(logits[None], (height, width), mode="bilinear")[0, 0] > 0).numpy()
+                matches.append(Match(mask, visibility.sigmoid().item()))
+        return matches

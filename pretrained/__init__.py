@@ -1,0 +1,1 @@
+"""Networks that others trained, each with the table that maps its keys to ours."""

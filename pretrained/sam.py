@@ -1,0 +1,78 @@
+"""SAM 2 on single pictures, through transformers. Its processors need torchvision; we do not."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from errors import Refusal
+from formats.files import read_json
+from pretrained.dino import normalise
+from pretrained.weights import locate, read_safetensors
+
+SIZE = 512  # SAM 2 was trained at 1024, and does nearly as well at a fifth of the cost
+
+
+def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
+    """kind: Sam2Model or Sam2VideoModel. Both load from the same files."""
+    folder = locate(name)
+    settings = read_json(folder / "config.json")
+    if settings.get("model_type") not in ("sam2", "sam2_video"):
+        raise Refusal(f"{name} is of another architecture; give --sam a SAM 2 model")
+    read_safetensors(folder / "model.safetensors")  # names a missing or short file in one line
+    import transformers  # takes seconds
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    network = getattr(transformers, kind)
+    config = network.config_class.from_pretrained(folder)
+    config.image_size = config.prompt_encoder_config.image_size = size
+    config.vision_config.backbone_config.image_size = [size, size]
+    config.vision_config.backbone_feature_sizes = [[size // n] * 2 for n in (4, 8, 16)]
+    config.memory_attention_rope_feat_sizes = [size // 16] * 2
+    model, report = network.from_pretrained(folder, config=config, output_loading_info=True)
+    if report["missing_keys"]:
+        raise Refusal(f"{name} is of another architecture: {min(report['missing_keys'])} is missing")
+    return model.eval().requires_grad_(False)
+
+
+def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tensor:
+    """(H, W, 3) uint8 -> (1, 3, size, size). SAM 2 stretches its input to a square."""
+    square = np.array(Image.fromarray(photo).resize((size, size), Image.Resampling.BILINEAR))
+    return normalise(torch.from_numpy(square).to(device).permute(2, 0, 1)[None] / 255)
+
+
+class Sam:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.model, self.device = load_sam(name, "Sam2Model").to(device), device
+
+    def embed(self, photo: np.ndarray) -> list[Tensor]:
+        return self.model.get_image_embeddings(sam_input(photo, self.device))
+
+    def propose(
+        self,
+        embedding: list[Tensor],
+        box: np.ndarray | None = None,
+        points: np.ndarray | None = None,
+        logits: Tensor | None = None,
+        several: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """Candidate masks as logits (K, SIZE / 4, SIZE / 4), and SAM's guess at each one's IoU.
+
+        box: x0, y0, x1, y1. points: (n, 2), on the object. Both are shares of the picture's sides.
+        logits: (h, w), a rough mask.
+        """
+        prompts = {}
+        if box is not None:
+            prompts["input_boxes"] = torch.tensor(box * SIZE).float().view(1, 1, 4)
+        if points is not None:
+            prompts["input_points"] = torch.tensor(points * SIZE).float().view(1, 1, -1, 2)
+            prompts["input_labels"] = torch.ones(1, 1, len(points), dtype=torch.int)
+        if logits is not None:
+            prompts["input_masks"] = F.interpolate(logits[None, None], SIZE // 4, mode="bilinear")
+        prompts = {key: value.to(self.device) for key, value in prompts.items()}
+        out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
+        return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()

@@ -1,0 +1,102 @@
+"""Find weights by hub name or local path, read them safely, and load them strictly."""
+
+import pickle
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from errors import Refusal
+from formats.files import read_json
+
+State = dict[str, Tensor]
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def locate(name: str) -> Path:
+    """A local file or folder as it is; a hub model's folder, downloaded on first use."""
+    if Path(name).expanduser().exists():
+        return Path(name).expanduser()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith((".pth", ".safetensors")):
+        raise Refusal(f"{name} does not exist; give a weights folder or a hub name like org/model")
+    import huggingface_hub as hub
+
+    files = ["config.json", "model.safetensors"]
+    cached = [hub.try_to_load_from_cache(name, file) for file in files]
+    if all(isinstance(path, str) for path in cached):  # no network once the weights are here
+        return Path(str(cached[0])).parent
+    try:
+        return [Path(hub.hf_hub_download(name, file)) for file in files][0].parent
+    except hub.errors.GatedRepoError:
+        raise Refusal(
+            f"{name} is gated: accept its licence at https://huggingface.co/{name} and run "
+            "`hf auth login`, or give a local folder"
+        ) from None
+    except hub.errors.RepositoryNotFoundError:
+        raise Refusal(f"{name} is neither a local folder nor a model on the hub") from None
+    except Exception as error:  # the hub passes on its HTTP client's own exceptions
+        raise Refusal(
+            f"cannot download {name} ({type(error).__name__}): you are offline or have no access; "
+            "connect once, or give a local folder"
+        ) from None
+
+
+def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
+    """The tensors and the metadata."""
+    if not path.is_file():
+        raise Refusal(f"{path} does not exist; check the path of the weights")
+    try:
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}
+    except SafetensorError:
+        raise Refusal(f"{path} is cut short or is not a safetensors file; get it again") from None
+
+
+def read_pth(path: Path) -> dict[str, Any]:
+    """A `torch.save` file, without running code from it or reading more than is used."""
+    # CCMP's checkpoint keeps its best scores as NumPy scalars, pickled under NumPy 1's name.
+    scalar = np.float64(0).__reduce__()[0]
+    allowed: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar")]
+    try:
+        with torch.serialization.safe_globals([*allowed, np.dtype, np.dtypes.Float64DType]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise Refusal(f"{path} holds more than weights and is not safe to load") from None
+    except (RuntimeError, OSError):
+        raise Refusal(f"{path} is cut short or is not a PyTorch file; get it again") from None
+
+
+def read_folder(folder: Path) -> tuple[dict[str, Any], State]:
+    """The configuration and tensors of a model as transformers saves it."""
+    return read_json(folder / "config.json"), read_safetensors(folder / "model.safetensors")[0]
+
+
+def rename(state: State, table: Iterable[tuple[str, str | None]]) -> State:
+    """Apply each (pattern, replacement) in turn to every key. A replacement of None drops it."""
+    for pattern, new in table:
+        if new is None:
+            state = {key: value for key, value in state.items() if not re.search(pattern, key)}
+        else:
+            state = {re.sub(pattern, new, key): value for key, value in state.items()}
+    return state
+
+
+def fill(network: Network, state: State, name: object) -> Network:
+    """Give `network`, usually built on the meta device, exactly these tensors in float32."""
+    wanted = network.state_dict()
+    faults = [f"{key} is missing" for key in wanted if key not in state]
+    faults += [f"{key} is unexpected" for key in state if key not in wanted]
+    faults += [
+        f"{key} is {list(state[key].shape)}, not {list(value.shape)}"
+        for key, value in wanted.items()
+        if key in state and state[key].shape != value.shape
+    ]
+    if faults:
+        raise Refusal(f"{name} is of another architecture: {faults[0]} ({len(faults)} mismatches)")
+    network.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
+    return network

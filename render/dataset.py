@@ -1,0 +1,80 @@
+"""Rendered scenes on disk, in the folder layout: the user's, and the built-in ones."""
+
+import multiprocessing
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from flags import flag
+from formats.files import atomic, cached
+from formats.images import write_ids, write_image
+from render.world import World
+
+
+@dataclass(frozen=True)
+class SceneConfig:
+    """What to render"""
+
+    seed: int = flag(0, "another seed gives other scenes")
+    count: int = flag(10, "number of scenes", least=1)
+    frames: int = flag(1, "frames of each view: 1 gives photos, and more give videos", least=1)
+    fps: float = flag(6.0, "frames a second", least=0.1, most=240)
+
+
+BUILT_IN = {
+    "train": SceneConfig(count=48, frames=3, fps=0.5),
+    "val": SceneConfig(count=16),
+    "test": SceneConfig(count=8),
+    "demo": SceneConfig(count=1),
+}
+
+
+def make_world(seed: int, number: int, split: str = "") -> World:
+    """A built-in split's name is part of the seed, so that no two sets share a scene."""
+    return World(np.random.default_rng([seed, number, *split.encode()]))
+
+
+def scene_name(seed: int, number: int) -> str:
+    return f"scene-{seed}-{number:04d}"
+
+
+def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
+    path, world = root / scene_name(cfg.seed, number), make_world(cfg.seed, number, split)
+    if path.exists():  # from before an interruption
+        return
+    with atomic(path) as folder, ExitStack() as videos:
+        if cfg.frames == 1:
+            for view, (picture, ids) in world.shoot(0).items():
+                write_image(folder / "views" / f"{view}.jpg", picture)
+                write_ids(folder / "masks" / f"{view}.png", ids)
+            return
+        from formats.video import write_video  # photos need not wait for FFmpeg to load
+
+        append = {
+            view: videos.enter_context(write_video(folder / "views" / f"{view}.mp4", cfg.fps))
+            for view in ("ego", "exo")
+        }
+        for frame in range(cfg.frames):
+            for view, (picture, ids) in world.shoot(frame / cfg.fps).items():
+                append[view](picture)
+                write_ids(folder / "masks" / view / f"{frame:05d}.png", ids)
+
+
+def write_scenes(root: Path, cfg: SceneConfig, split: str = "") -> None:
+    write = partial(write_scene, root, cfg, split)
+    if cfg.count == 1:
+        return write(0)
+    with multiprocessing.get_context("spawn").Pool(min(cfg.count, os.cpu_count() or 1, 32)) as pool:
+        done = pool.imap_unordered(write, range(cfg.count))
+        for _ in tqdm(done, f"rendering {split}".strip(), cfg.count, unit="scene", disable=None):
+            pass
+
+
+def built_in(split: str) -> Path:
+    """The folder of one built-in split, rendered on first use."""
+    return cached(f"scenes-1/{split}", lambda root: write_scenes(root, BUILT_IN[split], split))

@@ -1,0 +1,130 @@
+"""One scene as a function of time: a person walks round a table and carries something off it.
+
+They wear the `ego` camera, and the `exo` camera watches from across the room. Their arm and body
+hide objects in both views, their gaze wanders, and what they carry can leave either view.
+"""
+
+import numpy as np
+
+from render.props import PATTERNS, PROPS, Colour, any_colour, build_prop, hsv, limb, paint
+from render.rays import Camera, Part, Shape, Thing, photograph, turn_about_z, unit
+
+TABLE = np.array([0.55, 0.38, 0.75])  # half its length, half its width, and its height
+UP = np.array([0.0, 0.0, 1.0])
+
+
+def solid(shape: Shape, centre: object, half: object, texture: int, top: float = 1.0) -> Part:
+    return Part(shape, np.diag(np.array(half, float)), np.array(centre, float), texture, top)
+
+
+def around(angle: float) -> np.ndarray:
+    return np.array([np.cos(angle), np.sin(angle), 0.0])
+
+
+class World:
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.textures: list[np.ndarray] = []
+        self.furniture = self.furnish()
+        self.objects = self.lay_table()
+        self.lamp = rng.uniform([-1.2, -1.2, 2.3], [1.2, 1.2, 2.8])
+        self.shirt = self.texture(rng.choice(["plain", "stripes"]), any_colour(rng))
+        self.trousers = self.texture("plain", hsv(0.6, 0.4, rng.uniform(0.2, 0.5)))
+        self.skin = self.texture("plain", hsv(0.06, rng.uniform(0.3, 0.55), rng.uniform(0.45, 0.95)))
+        self.phases, self.rates = rng.uniform(0, 2 * np.pi, 6), rng.uniform(0.6, 1.2, 6)
+        bearing = rng.uniform(0, 2 * np.pi)
+        self.exo = Camera(
+            eye=around(bearing) * rng.uniform(1.5, 2.1) + UP * rng.uniform(1.35, 2.1),
+            looks_at=rng.uniform([-0.15, -0.15, 0.78], [0.15, 0.15, 0.9]),
+            width=640,
+            height=360,
+            degrees=rng.uniform(42, 60),
+        )
+        self.stance = bearing + rng.choice([-1, 1]) * rng.uniform(1.0, 2.6)
+        stands = around(self.stance)
+        self.carried = int(np.argmax([place @ stands for _, _, place in self.objects]))
+
+    def texture(self, pattern: str, ground: Colour, ink: Colour | None = None) -> int:
+        self.textures.append(paint(self.rng, pattern, ground, ink or any_colour(self.rng)))
+        return len(self.textures) - 1
+
+    def furnish(self) -> list[Thing]:
+        rng, (x, y, z) = self.rng, TABLE
+        walls = self.texture("posters", hsv(rng.random(), 0.12, rng.uniform(0.7, 0.95)), (60, 50, 45))
+        hue, value = rng.random(), rng.uniform(0.4, 0.8)
+        floor = self.texture("tiles", hsv(hue, 0.12, value), hsv(hue, 0.16, value * 0.85))
+        wood = self.texture("wood", hsv(rng.uniform(0.06, 0.11), *rng.uniform([0.3, 0.55], [0.6, 0.92])))
+        cloth = self.texture(rng.choice(["plain", "tiles"]), hsv(hue, 0.04, 0.92), hsv(hue, 0.2, 0.85))
+        room = [solid("box", (0, 0, 1.4), (3, 3, 1.6), walls), solid("box", (0, 0, -1), (3, 3, 1), floor)]
+        top = solid("box", (0, 0, z - 0.02), (x, y, 0.02), wood if rng.random() < 0.65 else cloth)
+        things = [Thing(room), Thing([top])]
+        for corner in [(-x, -y), (-x, y), (x, -y), (x, y)]:
+            centre = (*np.multiply(corner, 0.88), z / 2 - 0.02)
+            things.append(Thing([solid("box", centre, (0.03, 0.03, z / 2 - 0.02), wood)]))
+        for angle in rng.uniform(0, 2 * np.pi, 6):  # cupboards and crates along the walls
+            half = rng.uniform([0.15, 0.2, 0.15], [0.25, 0.5, 0.5])
+            paintwork = self.texture(rng.choice(["wood", "label"]), hsv(rng.random(), 0.3, 0.7))
+            crate = solid("box", (2.6, 0, half[2]), half, paintwork)
+            things.append(Thing([crate.moved(turn_about_z(angle), np.zeros(3))]))
+        return things
+
+    def lay_table(self) -> list[tuple[list[Part], float, np.ndarray]]:
+        """Each object's parts, heading and place. A look-alike repeats a shape in another finish."""
+        rng = self.rng
+        spots = [(x, y) for x in (-0.39, -0.13, 0.13, 0.39) for y in (-0.24, 0, 0.24)]
+        objects, designs = [], []
+        for number, spot in enumerate(rng.permutation(spots)[: rng.integers(6, 11)]):
+            kind, pattern = rng.choice(list(PROPS)), rng.choice(PATTERNS)
+            stretch, colour = rng.uniform(0.85, 1.15, 3) * rng.uniform(0.85, 1.35), any_colour(rng)
+            if number in (1, 3):  # the same thing in another colour
+                kind, stretch, pattern, first = designs[-1]
+                while np.abs(np.subtract(colour, first)).max() < 90:
+                    colour = any_colour(rng)
+            if number == 5:  # the same thing and colour, with another pattern
+                kind, stretch, other, colour = designs[-1]
+                pattern = rng.choice([p for p in PATTERNS if p != other])
+            designs.append((kind, stretch, pattern, colour))
+            textures = self.texture(pattern, colour), self.texture("plain", any_colour(rng))
+            place = np.array([*spot + rng.uniform(-0.035, 0.035, 2), TABLE[2]])
+            objects.append((build_prop(kind, stretch, textures), rng.uniform(0, 2 * np.pi), place))
+        return objects
+
+    def at(self, time: float) -> tuple[list[Thing], dict[str, Camera]]:
+        """Everything in the room, and both cameras, after `time` seconds."""
+        walk, reach, pan, tilt, roll, lean = np.sin(self.phases + self.rates * time)
+        angle = self.stance + 0.5 * walk
+        out, side = around(angle), around(angle + np.pi / 2)
+        feet = out * (TABLE + [0.22, 0.22, 0])
+        head = feet - out * 0.24 + UP * (1.2 + 0.07 * lean)
+
+        things = list(self.furniture)
+        lift = max(0.0, reach) ** 2
+        for number, (parts, heading, place) in enumerate(self.objects):
+            if number == self.carried:  # up, then away to the person's side, and back
+                place = place + UP * 0.16 * min(1, 5 * lift) + lift * (0.55 * side + 0.3 * out)
+                heading, hand = heading + 2 * lift, place + 0.08 * unit(out + side) + 0.05 * UP
+            things.append(Thing([part.moved(turn_about_z(heading), place) for part in parts], number + 1))
+
+        shoulder = feet + 0.17 * side + 1.1 * UP
+        hand = hand + max(0.0, -reach) * (0.16 * UP - 0.25 * side)  # an idle hand hovers
+        elbow = (shoulder + hand) / 2 + 0.07 * side - 0.02 * UP
+        arm = [limb(shoulder, elbow, 0.045, self.shirt), limb(elbow, hand, 0.03, self.skin)]
+        arm += [solid("ball", elbow, [0.036] * 3, self.shirt), solid("ball", hand, (0.042, 0.042, 0.028), self.skin)]
+        body = [
+            solid("ball", (0.04, 0, 0.97), (0.12, 0.2, 0.27), self.shirt),
+            solid("ball", (0, 0.17, 1.1), [0.055] * 3, self.shirt),
+            solid("ball", (0.02, -0.2, 0.93), (0.045, 0.045, 0.22), self.shirt),
+            solid("ball", (0, 0, 1.32), (0.09, 0.085, 0.105), self.skin),
+            *[solid("cone", (0.04, y, 0.42), (0.05, 0.05, 0.42), self.trousers, 1.6) for y in (-0.08, 0.08)],
+        ]
+        things += [Thing(arm), Thing([part.moved(turn_about_z(angle), feet) for part in body])]
+
+        gaze = TABLE[2] * UP + 0.3 * pan * side + (0.14 + 0.08 * tilt) * out
+        ego = Camera(head, gaze, 384, 384, degrees=84, fisheye=True, roll=0.25 * roll)
+        return things, {"ego": ego, "exo": self.exo}
+
+    def shoot(self, time: float) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each camera's picture and object ids."""
+        things, cameras = self.at(time)
+        textures = np.stack(self.textures)
+        return {name: photograph(things, textures, self.lamp, c) for name, c in cameras.items()}

@@ -1,0 +1,97 @@
+"""The output folder: start a run in it, resume the one it holds, or refuse to replace another."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from config import OutputConfig
+from errors import Refusal
+from formats.files import read_json, remove, write_json
+
+if TYPE_CHECKING:  # rendering scenes should not wait for torch
+    from runtime import Runtime
+
+RECORD = "run.json"  # a run's settings, the names that it writes, and whether it has finished
+
+
+@contextmanager
+def open_run(
+    cfg: OutputConfig, name: str, settings: dict[str, Any], outputs: list[str], inputs: Sequence[Path | None] = (), runtime: "Runtime | None" = None
+) -> Iterator[Path]:
+    """Yields the folder, and marks the run finished if the block ends without an error.
+
+    name: of the default folder. settings: all that decides the results. outputs: the files and
+    folders that the run writes. inputs: what it reads, which it must never replace.
+    """
+    record = {"settings": json.loads(json.dumps(settings, default=str)), "outputs": outputs}
+    lock, folder = None, Path()
+    if runtime is None or runtime.rank == 0:
+        for folder in [cfg.out] if cfg.out else numbered(name):
+            try:
+                lock = claim(folder, record, cfg.overwrite, [path for path in inputs if path])
+                break
+            except Taken:
+                if cfg.out:
+                    raise
+    if runtime:
+        folder = runtime.gather(folder)[0]
+    try:
+        yield folder
+        if lock:
+            write_json(folder / RECORD, record | {"finished": True})
+    finally:
+        if lock:
+            lock.release()
+
+
+class Taken(Refusal):
+    """The folder belongs to another run."""
+
+
+def numbered(name: str) -> Iterator[Path]:
+    """runs/name, runs/name-2, and so on."""
+    return (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+
+
+def finished_runs(name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The default folders of this name whose runs finished, newest first, and their settings."""
+    for path in sorted(Path("runs").glob(f"{name}*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
+        if (record := read_json(path)).get("finished"):
+            yield path.parent, record["settings"]
+
+
+def claim(folder: Path, record: dict[str, Any], overwrite: bool, inputs: list[Path]) -> BaseFileLock:
+    if folder.exists() and not folder.is_dir():
+        raise Taken(f"{folder} is a file; give --out a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise Taken(f"another process is writing to {folder}; choose another --out") from None
+
+    held = read_json(folder / RECORD) if (folder / RECORD).exists() else {}
+    ours = [folder / Path(name).name for name in held.get("outputs", [])]
+    resumes = held.get("settings") == record["settings"] and not held.get("finished")
+    if overwrite or not resumes:
+        present = [p for p in {*ours, *(folder / n for n in record["outputs"])} if p.exists()]
+        for path in present:
+            if path not in ours:
+                raise Taken(f"{path} exists and is not from a run; move it or choose another --out")
+            if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
+                raise Taken(f"{path} is an input of this run; choose another --out")
+        if present and not overwrite:
+            changed = [k for k, v in record["settings"].items() if held["settings"].get(k) != v]
+            what = f"another run (its {changed[0]} differs)" if changed else "a finished run"
+            raise Taken(f"{folder} holds {what}; choose another --out, or add --overwrite")
+        for path in present:
+            remove(path)
+    for partial in folder.glob(".partial-*"):  # left by a kill during a write
+        remove(partial)
+    write_json(folder / RECORD, record)
+    return lock

@@ -1,0 +1,133 @@
+"""Score answers against a split's labels, and sum them up by direction, object size and scenario."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import metrics
+from formats import rle
+from formats.images import nearest
+from formats.record import Query, Scene, Split, direction
+from formats.submission import DIRECTIONS, evaluation_shape
+
+Masks = Callable[[str, str], np.ndarray]  # (object, camera) -> its mask at one instant
+SIZES = [f"{n / 10:.1f}-{(n + 1) / 10:.1f}%" for n in range(10)] + ["1% and up"]  # as in Figure 4
+
+
+class Score(NamedTuple):
+    iou: float
+    le: float
+    ca: float
+    intersection: int
+    union: int
+    area: float  # the true mask's share of the picture
+
+
+class Result(NamedTuple):
+    query: Query
+    mask: rle.RLE
+    confidence: float
+    visible: bool | None  # None where the target was not labelled, and nothing is scored
+    score: Score | None  # where it is visible, whatever the confidence
+
+
+def instants(scene: Scene) -> Iterator[tuple[list[Query], Masks]]:
+    """The queries of each frame, and that frame's masks. Each mask is decoded at most once."""
+
+    def masks_at(frame: int) -> Masks:
+        return cache(lambda name, camera: scene.tracks[name][camera].mask(frame))
+
+    for frame, queries in groupby(scene.queries(), lambda query: query.frame):
+        yield list(queries), masks_at(frame)
+
+
+def judge(scene: Scene, q: Query, masks: Masks, answer: rle.RLE, confidence: float) -> Result:
+    track = scene.tracks[q.object][q.target]
+    if not track.knows(q.frame):
+        return Result(q, answer, confidence, None, None)
+    if not track.shows(q.frame):
+        return Result(q, answer, confidence, False, None)
+    truth, mask = masks(q.object, q.target), rle.decode(answer)
+    diagonal = math.hypot(*truth.shape)
+    if scene.layout == "egoexo":  # a tiny truth can vanish here, and still counts as visible
+        truth, diagonal = nearest(truth, *evaluation_shape(*truth.shape)), metrics.BENCHMARK_DIAGONAL
+    elif mask.shape != truth.shape:
+        mask = nearest(mask, *truth.shape)
+    overlap = metrics.overlap(truth, mask)
+    le, ca = metrics.location_error(truth, mask, diagonal), metrics.contour_accuracy(truth, mask)
+    score = Score(metrics.iou(*overlap), le, ca, *overlap, float(np.count_nonzero(truth) / truth.size))
+    return Result(q, answer, confidence, True, score)
+
+
+def size_of(score: Score) -> str:
+    return SIZES[min(int(score.area * 1000), 10)]
+
+
+def mean(values: list[float]) -> float | None:
+    return math.fsum(values) / len(values) if values else None
+
+
+def iou_by(labelled: Iterable[tuple[str, Score]]) -> dict[str, Any]:
+    groups: dict[str, list[float]] = {}
+    for label, score in labelled:
+        groups.setdefault(label, []).append(score.iou)
+    return {label: {"iou": mean(groups[label]), "queries": len(groups[label])} for label in sorted(groups)}
+
+
+def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
+    """metrics.json. Every figure is a plain mean over queries."""
+    scenes = {scene.name: scene for scene in split.scenes + split.unread}
+    expected = [
+        direction(q.source, q.target)
+        for scene in scenes.values()
+        for q in scene.queries()
+        if scene.tracks[q.object][q.target].knows(q.frame)
+    ]
+    unlabelled = split.skipped.keys() - scenes.keys()  # how many queries these had is not known
+
+    def figures(way: str) -> dict[str, Any]:
+        rows = [r for r in results if r.visible is not None and way in ("all", direction(*r.query[2:4]))]
+        scored = [(scenes[r.query.scene].scenario, r.score) for r in rows if r.score]
+        scores = [score for _, score in scored]
+        union, total = sum(s.union for s in scores), len(expected) if way == "all" else expected.count(way)
+        seen = [bool(r.visible) for r in rows], [r.confidence for r in rows]
+        return {
+            "iou": mean([s.iou for s in scores]),
+            "le": mean([s.le for s in scores]),
+            "ca": mean([s.ca for s in scores]),
+            "va": metrics.visibility_accuracy(*seen) if rows and split.knows_absence else None,
+            "cumulative_iou": sum(s.intersection for s in scores) / union if union else None,
+            "queries": len(rows),
+            "visible_queries": len(scores),
+            "expected_queries": total,
+            "partial": len(rows) < total or bool(unlabelled),
+            "by_size": iou_by((size_of(s), s) for s in scores),
+            "by_scenario": iou_by((scenario, s) for scenario, s in scored if scenario),
+        }
+
+    ways = [*DIRECTIONS, *sorted(set(expected) - set(DIRECTIONS) if split.layout == "folders" else [])]
+    summary: dict[str, Any] = {"split": split.name} | {way: figures(way) for way in [*ways, "all"]}
+    both = [summary[way]["iou"] for way in DIRECTIONS]
+    return summary | {"miou": None if None in both else mean(both), "skipped": split.skipped}
+
+
+def table(summary: dict[str, Any]) -> str:
+    def number(value: float | None) -> str:
+        return f"{'-' if value is None else format(value, '.4f'):>9}"
+
+    columns = {"iou": "IoU", "le": "LE", "ca": "CA", "va": "VA", "cumulative_iou": "cum. IoU"}
+    lines = [f"split: {summary['split']}", " " * 8 + "".join(f"{c:>9}" for c in columns.values())]
+    for way, row in summary.items():
+        if way != "skipped" and isinstance(row, dict) and row["expected_queries"]:
+            cover = f"  {row['queries']} of {row['expected_queries']} queries" + ", PARTIAL" * row["partial"]
+            lines.append(f"{way:8}" + "".join(number(row[key]) for key in columns) + cover)
+    if summary["miou"] is not None:
+        lines.append(f"{'mIoU':8}{number(summary['miou'])}" + "  PARTIAL" * summary["all"]["partial"])
+    for key, title in (("by_size", "object size"), ("by_scenario", "scenario")):
+        if groups := summary["all"][key]:
+            lines.append(f"IoU by {title}: " + ", ".join(f"{k} {v['iou']:.2f}" for k, v in groups.items()))
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+def sharpen(sam, photo, logits, shape): raise NotImplementedError

@@ -1,0 +1,104 @@
+"""What --data means: recognise each layout, and divide it for training, validation and testing."""
+
+import hashlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from config import DataConfig
+from errors import Refusal
+from formats.folders import read_folders
+from formats.record import Split
+from render.dataset import built_in
+
+
+def recognise(root: Path) -> str:
+    """download or segswap (both Ego-Exo4D), handal, or folders."""
+    if not root.is_dir():
+        raise Refusal(f"{root} is not a folder; give --data the dataset's top folder")
+    marks = {
+        "download": ["annotations/relations_*.json", "relations_*.json"],
+        "handal": ["handal_*_visual.json"],
+        "folders": ["views", "*/views"],
+        "segswap": ["*/annotation.json"],
+    }
+    return next((kind for kind in marks if any(any(root.glob(m)) for m in marks[kind])), "folders")
+
+
+def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
+    """A folder of scenes has no splits, and comes whole."""
+    kind = recognise(root)
+    if kind == "folders":
+        return read_folders(root)
+    from formats import egoexo, handal  # users' photos need not wait for FFmpeg to load
+
+    if kind == "handal":
+        return handal.read_handal(root, split)
+    return (egoexo.read_download if kind == "download" else egoexo.read_segswap)(root, split, splits)
+
+
+def usable(split: Split, root: Path) -> Split:
+    if not split.scenes:
+        why = next(iter(split.skipped.values()), "it has no annotations")
+        raise Refusal(f"{root} has nothing usable in its {split.name} split ({why})")
+    return split
+
+
+def hold_out(split: Split) -> tuple[Split, Split]:
+    """A tenth of the scenes, at least one, chosen by a hash of their names."""
+
+    def draw(name: str) -> int:
+        recording = name.partition("/rgb/")[0]  # HANDAL-X's pairs of one recording stay together
+        return int(hashlib.sha256(recording.encode()).hexdigest(), 16)
+
+    draws = [draw(scene.name) for scene in split.scenes]
+    held = {d for d in draws if d % 10 == 0}
+    if not held or held == set(draws):
+        held = {min(draws)}
+    if held == set(draws):
+        raise Refusal(f"{split.name} has one scene, and validation needs another; add --val-data")
+    train, val = ([s for s, d in zip(split.scenes, draws, strict=True) if (d in held) == side] for side in (False, True))
+    return replace(split, scenes=train), Split(f"a tenth of {split.name}", split.layout, val)
+
+
+def training_splits(cfg: DataConfig, val_data: tuple[Path, ...]) -> tuple[list[Split], list[Split]]:
+    """Nothing here reads a test split."""
+    training, validation = [], [usable(read_split(p, "val", cfg.splits), p) for p in val_data]
+    if not cfg.data:
+        train = replace(read_folders(built_in("train")), name="rendered train")
+        return [train], validation or [replace(read_folders(built_in("val")), name="rendered val")]
+    for root in cfg.data:
+        split = usable(read_split(root, "train", cfg.splits), root)
+        if not val_data:
+            val = read_split(root, "val", cfg.splits) if split.layout == "egoexo" else None
+            if not (val and val.scenes):
+                split, val = hold_out(split)
+            validation.append(val)
+        training.append(split)
+    return training, validation
+
+
+def test_split(cfg: DataConfig, split: str | None) -> Split:
+    """Everything under --data as one split. Ego-Exo4D without test annotations gives its val."""
+    if not cfg.data:
+        return replace(read_folders(built_in("test")), name="rendered test")
+    parts = []
+    for root in cfg.data:
+        part = read_split(root, split or "test", cfg.splits)
+        if not (split or part.scenes or part.unread) and part.layout == "egoexo":
+            part = read_split(root, "val", cfg.splits)
+        parts.append(part)
+    if len(parts) == 1:
+        return parts[0]
+    if any(part.layout != "folders" for part in parts):
+        raise Refusal("a benchmark is scored alone; give --data once")
+    scenes = [scene for part in parts for scene in part.scenes]
+    if (most := Counter(scene.name for scene in scenes).most_common(1)[0])[1] > 1:
+        raise Refusal(f"two --data folders hold a scene named {most[0]}; rename one")
+    return Split(" + ".join(part.name for part in parts), "folders", scenes)
+
+
+def describe(split: Split) -> str:
+    text = f"{split.name} ({len(split.scenes)} scenes"
+    reasons = Counter(why.partition(":")[0] for why in split.skipped.values())
+    return text + "".join(f", {count} skipped as {why}" for why, count in reasons.items()) + ")"

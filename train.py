@@ -1,0 +1,210 @@
+"""Train CCMP: stage 1 probes, stage 2 tunes everything, stage 3 fits the visibility head.
+
+python train.py                                            rendered scenes, on a laptop
+torchrun --nproc_per_node=8 train.py --stage 2 --data DIR  the same loop, on many GPUs
+
+Defaults in brackets are the paper's; config.py has each preset. A killed run resumes when the same
+command is typed again.
+"""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+import config
+from config import DataConfig, DeviceConfig, OutputConfig, SpeedConfig, TrainConfig
+from errors import Refusal, run_script
+from flags import flag, override, parse
+from formats.files import atomic, fingerprint, write_json
+from formats.images import write_image
+from objective import Batch, CCMPObjective, starting_point
+from report import draw_curves
+from runs import open_run
+from runtime import Runtime, start
+from splits import describe, recognise, training_splits
+from state import TrainingState
+
+OUTPUTS = ["model.safetensors", "state.safetensors", "log.jsonl", "curves.png", "preview.png", "skipped.json"]
+PREVIEWS = 8
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What to train"""
+
+    method: Literal["ccmp"] = flag("ccmp", "which paper")
+    stage: Literal[1, 2, 3] = flag(1, "probe, full or visibility")
+    preset: Literal["small", "paper"] | None = flag(None, "default: paper for a benchmark, else small")
+    checkpoint: Path | None = flag(None, "weights to start from (default: the stage before, in runs/)")
+    probe: bool = flag(True, "--no-probe starts stage 2 without stage 1 (Table 7)")
+    val_data: tuple[Path, ...] = flag((), "scenes to validate on (default: a tenth of --data)")
+
+
+def learning_rate(step: int, cfg: TrainConfig) -> float:
+    """Linear warm-up, then a cosine, in each stage (Appendix B). step counts from 1."""
+    warmup = min(cfg.warmup, cfg.steps // 10)
+    if step <= warmup:
+        return cfg.lr * step / warmup
+    cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / max(1, cfg.steps - 1 - warmup))) / 2
+    return cfg.lr * (cfg.final_lr + (1 - cfg.final_lr) * cosine)
+
+
+def share(count: int, micro_batch: int, runtime: Runtime) -> list[range]:
+    """This rank's part of `count` examples, in micro-batches. It may be empty."""
+    first, last = (count * rank // runtime.world for rank in (runtime.rank, runtime.rank + 1))
+    return [range(i, min(i + micro_batch, last)) for i in range(first, last, micro_batch)]
+
+
+def load(examples: Dataset[Batch], indices: Any, speed: SpeedConfig, runtime: Runtime) -> Iterator[Batch]:
+    """indices: one range for each micro-batch."""
+    workers = runtime.spare_cores() if speed.workers is None else speed.workers
+    pin = runtime.device.type == "cuda"
+    for batch in DataLoader(examples, batch_sampler=indices, num_workers=workers, pin_memory=pin):
+        yield {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}
+
+
+def accumulate(network: nn.Module, batches: Iterator[Batch], count: int, weight: float, runtime: Runtime) -> dict[str, torch.Tensor]:
+    """Add up the gradients of `count` micro-batches. Returns the sums of the losses, weighted."""
+    sums: dict[str, torch.Tensor] = {}
+    for i in range(count):
+        wait = isinstance(network, DistributedDataParallel) and i < count - 1  # exchange only once
+        with network.no_sync() if wait else nullcontext():  # type: ignore[operator]
+            with runtime.autocast():
+                losses = network(next(batches))
+            (losses["loss"].sum() * weight * runtime.world).backward()  # DDP divides by the ranks
+        sums = {key: sums.get(key, 0) + value.detach().sum() * weight for key, value in losses.items()}
+    return sums
+
+
+@torch.no_grad()
+def validate(objective: CCMPObjective, examples: Dataset[Batch], count: int, speed: SpeedConfig, runtime: Runtime) -> tuple[dict[str, float], np.ndarray]:
+    """The scores, and a picture of the first few examples."""
+    rows: list[dict] = []
+    for batch in load(examples, share(count, speed.micro_batch, runtime), speed, runtime):
+        with runtime.autocast():
+            rows += objective.validate(batch)
+        for row in rows[PREVIEWS:]:
+            row.pop("mask", None)
+    rows = [row for part in runtime.gather(rows) for row in part]
+    pictures = [objective.preview(examples[i], row) for i, row in enumerate(rows[:PREVIEWS])]
+    pictures += [np.full_like(pictures[0], 255)] * (len(pictures) % 2)
+    return objective.scores(rows), np.vstack([np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)])
+
+
+def train(
+    objective: CCMPObjective, examples: Dataset[Batch], held_out: Dataset[Batch], cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, out: Path
+) -> None:
+    state, chief = TrainingState(objective, cfg), runtime.rank == 0
+    if (out / "state.safetensors").exists():
+        state.load(out / "state.safetensors")
+        runtime.say(f"resuming after step {state.step}")
+    if len(set(runtime.gather(state.step))) > 1:
+        raise Refusal(f"not every node sees {out}; put --out on a shared disk")
+    network: nn.Module = objective
+    if runtime.world > 1:
+        network = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    def record(line: dict[str, float]) -> None:
+        state.log.append(line)
+        if chief:
+            with open(out / "log.jsonl", "a") as file:
+                print(json.dumps(line), file=file)
+
+    def check_progress() -> None:
+        """Validate the averaged weights, and keep them if they are the best so far."""
+        with state.averaged():
+            scores, picture = validate(objective, held_out, cfg.val_count, speed, runtime)
+            best = state.step > 0 and scores[objective.chosen_by] > state.best
+            state.best = scores[objective.chosen_by] if best else state.best
+            if chief and best:
+                objective.save(out / "model.safetensors", cfg.half, step=state.step, **scores)
+        record({"step": state.step, **scores})
+        if chief:
+            figures = ", ".join(f"{key} {value:.3f}" for key, value in scores.items())
+            tqdm.write(f"step {state.step}: {figures}" + " (saved)" * best)
+            write_image(out / "preview.png", picture)
+            draw_curves(out / "curves.png", state.log)
+
+    if chief:  # the log may have run ahead of the state
+        with atomic(out / "log.jsonl") as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in state.log))
+    if state.step == 0:
+        check_progress()
+
+    # With more ranks than examples, an idle rank still joins the exchange, at no weight.
+    mine = share(cfg.batch, speed.micro_batch, runtime)
+    mine, weight = (mine, 1 / cfg.batch) if mine else ([range(1)], 0.0)
+    steps, saved_at = range(state.step, cfg.steps), time.monotonic()
+    indices = ([step * cfg.batch + i for i in part] for step in steps for part in mine)
+    batches = load(examples, indices, speed, runtime)
+    for _ in (bar := tqdm(steps, initial=state.step, total=cfg.steps, unit="step", disable=None if chief else True)):
+        sums = accumulate(network, batches, len(mine), weight, runtime)
+        norm = nn.utils.clip_grad_norm_(state.weights.values(), cfg.clip or math.inf)
+        parts = runtime.gather(torch.stack([*sums.values()]).tolist())
+        losses = dict(zip(sums, np.sum(parts, axis=0).tolist(), strict=True))
+        if not math.isfinite(losses["loss"] + norm.item()):
+            raise Refusal(f"the loss is not finite at step {state.step + 1}; the last good checkpoint stays in {out}; try a lower --lr")
+        state.update(lr := learning_rate(state.step + 1, cfg))
+        record({"step": state.step, "lr": lr, **losses})
+        bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
+
+        if due := state.step % cfg.val_every == 0 or state.step == cfg.steps:
+            check_progress()
+        if chief and (due or time.monotonic() - saved_at > speed.save_seconds):
+            state.save(out / "state.safetensors")
+            saved_at = time.monotonic()
+
+    before = state.log[0][objective.chosen_by]
+    verdict = "" if state.best > before else ", so training did not help"
+    runtime.say(f"{out / 'model.safetensors'}: {objective.chosen_by} {state.best:.3f}, from {before:.3f} at the start{verdict}")
+
+
+def main() -> None:
+    configs = [config.ModelConfig, config.LossConfig, config.PairConfig, TrainConfig, SpeedConfig]
+    typed = parse(__doc__, Flags, DataConfig, OutputConfig, *configs, DeviceConfig)
+    flags, data = override(Flags(), typed), override(DataConfig(), typed)
+    kinds = {recognise(root) for root in data.data}
+    preset = flags.preset or ("paper" if kinds - {"folders"} else "small")
+    defaults = config.CCMP_PRESETS[preset, flags.stage]
+    if (preset, flags.stage, kinds) == ("paper", 2, {"handal"}):
+        defaults = defaults | config.HANDAL_FINE_TUNING
+    cfg, speed = override(TrainConfig(), defaults, typed), override(SpeedConfig(), defaults, typed)
+
+    with start(override(DeviceConfig(), typed)) as runtime:
+        torch.manual_seed(cfg.seed)
+        model, origin, weights = starting_point(flags.stage, preset, defaults, typed)
+        objective = CCMPObjective(model, flags.stage, defaults, typed).to(runtime.device)
+        training, validation = training_splits(data, flags.val_data)
+        runtime.say(f"data: {', '.join(map(describe, training))}")
+        runtime.say(f"validation: {', '.join(map(describe, validation))}")
+        runtime.say(f"preset: {preset}, stage {flags.stage}\nweights: {weights}\ndevice: {runtime}")
+        examples = objective.examples([s.scenes for s in training], cfg.seed * 4 + flags.stage, True)
+        held_out = objective.examples([s.scenes for s in validation], 0, False)
+
+        settings = vars(flags) | vars(data) | vars(cfg) | objective.settings
+        settings |= {"preset": preset, "checkpoint": origin and fingerprint(origin)}
+        settings |= {"scenes": [len(split.scenes) for split in training + validation]}
+        name, output = f"train-{flags.method}-stage{flags.stage}", override(OutputConfig(), typed)
+        with open_run(output, name, settings, OUTPUTS, [origin], runtime) as out:
+            runtime.say(f"out: {out}")
+            skipped = {k: v for split in training + validation for k, v in split.skipped.items()}
+            if skipped and runtime.rank == 0:
+                write_json(out / "skipped.json", skipped)
+                runtime.say(f"the {len(skipped)} skipped scenes are listed in {out / 'skipped.json'}")
+            train(objective, examples, held_out, cfg, speed, runtime, out)
+
+
+if __name__ == "__main__":
+    run_script(main)
