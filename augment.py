@@ -1,4 +1,4 @@
-"""Change a photo and its mask together: the release's crops, warps, and synthesised second views.
+"""Change a photo and its mask together: the release's letterbox and crops, and our warps.
 
 A view is a 3x3 matrix that carries points of the photo to points of the output.
 """
@@ -7,7 +7,7 @@ import io
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
 
 from formats.images import bounding_box, nearest
 
@@ -53,17 +53,25 @@ def scale(x: float, y: float) -> np.ndarray:
 
 
 def turn(angle: float) -> np.ndarray:
-    return np.array([[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0], [0, 0, 1]])
+    return np.array(
+        [[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0], [0, 0, 1]]
+    )
 
 
-def resample(image: Image.Image, view: np.ndarray, size: tuple[int, int], smooth: bool) -> Image.Image:
+def resample(
+    image: Image.Image, view: np.ndarray, size: tuple[int, int], smooth: bool
+) -> Image.Image:
     """smooth: average before shrinking. The release's resize does not."""
     if smooth and (zoom := abs(np.linalg.det(view)) ** 0.5) < 0.6:
-        small = image.resize([max(1, round(n * zoom * 1.3)) for n in image.size], Image.Resampling.BOX)
+        small = image.resize(
+            [max(1, round(n * zoom * 1.3)) for n in image.size], Image.Resampling.BOX
+        )
         image, view = small, view @ scale(image.width / small.width, image.height / small.height)
     inverse = np.linalg.inv(view)
     coefficients = (inverse / inverse[2, 2]).ravel()[:8].tolist()
-    return image.transform(size, Image.Transform.PERSPECTIVE, coefficients, Image.Resampling.BILINEAR)
+    return image.transform(
+        size, Image.Transform.PERSPECTIVE, coefficients, Image.Resampling.BILINEAR
+    )
 
 
 def look(shot: Shot, view: np.ndarray, size: int, smooth: bool = True) -> Pictures:
@@ -115,7 +123,7 @@ def warp(rng: Random, shot: Shot, size: int) -> Pictures:
 def develop(rng: Random, image: Image.Image) -> Image.Image:
     """Another camera: its exposure, white balance, saturation, resolution and compression."""
     saturation, contrast = rng.uniform(0.65, 1.3), rng.uniform(0.75, 1.2)
-    gains = log_uniform(rng, 0.65, 1.35) * np.exp(rng.normal(0, 0.06, (3, 1)))
+    gains = log_uniform(rng, 0.65, 1.35) * np.exp(rng.normal(0, 0.075, (3, 1)))
     mix = gains * contrast * (saturation * np.eye(3) + (1 - saturation) / 3)
     image = image.convert("RGB", tuple(np.hstack([mix, gains * 100 * (1 - contrast)]).ravel()))
     if rng.random() < 0.5:
@@ -124,97 +132,3 @@ def develop(rng: Random, image: Image.Image) -> Image.Image:
         small.save(buffer, "JPEG", quality=int(rng.integers(50, 95)))
         image = Image.open(buffer).resize(image.size, Image.Resampling.BICUBIC)
     return image
-
-
-def viewpoint(rng: Random, shot: Shot, side: float, place: np.ndarray) -> np.ndarray:
-    """A random view that shows the object about `side` pixels across, centred on `place`."""
-    x0, y0, x1, y1 = bounding_box(shot.mask) or (0, 0, 1, 1)
-    zoom = min(side / ((x1 - x0) * (y1 - y0)) ** 0.5, 5)
-    angle = rng.uniform(-np.pi, np.pi) if rng.random() < 0.2 else rng.normal(0, 0.2)
-    slant, axis = log_uniform(rng, 0.7, 1.4), rng.uniform(0, np.pi)
-    tilt = np.eye(3)
-    tilt[2, :2] = rng.uniform(-0.4, 0.4, 2) / max(shot.mask.shape)
-    return (
-        shift(*place)
-        @ turn(angle + axis)
-        @ scale(zoom * slant, zoom / slant)
-        @ turn(-axis)
-        @ scale(rng.choice([-1, 1]), 1)
-        @ tilt
-        @ shift(-(x0 + x1) / 2, -(y0 + y1) / 2)
-    )
-
-
-def look_alike(rng: Random, shot: Shot) -> Shot:
-    """The same object in clearly other colours."""
-    own = shot.photo[shot.mask].mean(axis=0) if shot.mask.any() else np.zeros(3)
-    while np.abs((other := rng.uniform(20, 235, 3)) - own).max() < 70:
-        pass
-    mix = np.eye(3)[rng.permutation(3)]
-    matrix = tuple(np.column_stack([mix, other - mix @ own]).ravel())
-    return Shot(np.asarray(Image.fromarray(shot.photo).convert("RGB", matrix)), shot.mask)
-
-
-def paste(canvas: Pictures, shot: Shot, view: np.ndarray, is_query: bool) -> None:
-    """Cut the object out and lay it on top. Anything but the query hides what it covers."""
-    x0, y0, x1, y1 = bounding_box(shot.mask) or (0, 0, 1, 1)
-    corners = view @ np.array([[x0, x0, x1, x1], [y0, y1, y0, y1], [1, 1, 1, 1]])
-    points = (corners[:2] / corners[2]).clip(0, canvas[0].width).astype(int)
-    left, top, side = *points.min(axis=1).tolist(), int(np.ptp(points, axis=1).max()) + 2
-    image, mask = look(shot, shift(-left, -top) @ view, side)
-    hidden = np.minimum(canvas[1].crop((left, top, left + side, top + side)), mask)
-    if np.count_nonzero(hidden) > 0.5 * np.count_nonzero(canvas[1]):
-        return  # too little of the query would be left to recognise
-    canvas[0].paste(image, (left, top), mask.filter(ImageFilter.BoxBlur(0.5)))
-    canvas[1].paste(255 * is_query, (left, top), mask)
-
-
-def bend(rng: Random, pictures: Pictures, cells: int = 5) -> Pictures:
-    """Push the corners of a coarse grid about, as depth and a change of pose would."""
-    knots = np.linspace(0, pictures[0].width, cells + 1).astype(int)
-    moved = np.stack(np.meshgrid(knots, knots, indexing="ij"), axis=-1).astype(float)
-    moved[1:-1, 1:-1] += rng.uniform(-0.2, 0.2, (cells - 1, cells - 1, 2)) * knots[1]
-    mesh = [
-        (
-            (knots[i], knots[j], knots[i + 1], knots[j + 1]),
-            moved[[i, i, i + 1, i + 1], [j, j + 1, j + 1, j]].ravel().tolist(),
-        )
-        for i in range(cells)
-        for j in range(cells)
-    ]
-    image, mask = (p.transform(p.size, Image.Transform.MESH, mesh, Image.Resampling.BILINEAR) for p in pictures)
-    return image, mask
-
-
-def synthesise(rng: Random, shot: Shot, props: list[Shot], size: int, present: bool = True) -> Pictures:
-    """A new view of the object, among `props`: objects of other photos, and any look-alike last.
-
-    Each prop is pasted as the object may be, so that a cut edge does not give the answer away.
-    """
-    side, place = size * log_uniform(rng, 0.06, 0.8), size * rng.uniform(0.15, 0.85, 2)
-    view = viewpoint(rng, shot, side, place)
-    backdrop = props[rng.integers(2)]
-    zoom = size / min(backdrop.photo.shape[:2]) * rng.uniform(1, 1.5)
-    image = resample(Image.fromarray(backdrop.photo), window(rng, backdrop, zoom, size), (size, size), True)
-    canvas = image, Image.new("L", image.size)
-
-    in_context = present and rng.random() < 0.65
-    if in_context:  # with its own surroundings, as far as its photo reaches
-        photo, mask = look(shot, view, size)
-        frame = Image.new("L", shot.photo.shape[1::-1], 255)
-        image.paste(photo, mask=resample(frame, view, image.size, False))
-        canvas = image, mask
-
-    layers: list[Shot | None] = [prop for prop in props if rng.random() < 0.7]
-    if present and not in_context:
-        layers.insert(rng.integers(len(layers) + 1), None)
-    for prop in layers:
-        if prop is None:
-            paste(canvas, shot, view, is_query=True)
-            continue
-        prop_side = min(side, size * 0.4) * log_uniform(rng, 0.6, 1.3)
-        beside = place + turn(rng.uniform(0, 2 * np.pi))[:2, 0] * (side + prop_side) * rng.uniform(0.3, 0.8)
-        spot = beside if rng.random() < 0.5 else size * rng.random(2)
-        paste(canvas, prop, viewpoint(rng, prop, prop_side, spot), is_query=False)
-    image, mask = bend(rng, canvas) if rng.random() < 0.5 else canvas
-    return develop(rng, image), mask

@@ -54,7 +54,9 @@ def load_vit(name: str) -> ViT:
 def new_ccmp(cfg: ModelConfig) -> CCMP:
     """Pretrained backbones, and fresh heads."""
     if cfg.cue and not cfg.condition_block:
-        raise Refusal("the cue reads the frozen blocks; add --no-cue, or a --condition-block above 0")
+        raise Refusal(
+            "the cue reads the frozen blocks; add --no-cue, or a --condition-block above 0"
+        )
     if cfg.extractor and cfg.condition_block:
         raise Refusal("a separate --extractor needs --condition-block 0 --no-cue")
     backbone = load_vit(cfg.backbone)
@@ -93,11 +95,15 @@ def load_ccmp(path: Path, frozen_vit: str | None = None) -> CCMP:
         frozen = load_vit(cfg.backbone).state_dict()
         ours, theirs = state["extractor.embed.cls"].float(), frozen["embed.cls"]
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 1e-2, 1e-4):
-            raise Refusal(f"{path} was trained on {facts['model']['backbone']}, not on {cfg.backbone}")
+            raise Refusal(
+                f"{path} was trained on {facts['model']['backbone']}, not on {cfg.backbone}"
+            )
         state |= {f"extractor.{key}": value for key, value in frozen.items()}
     with torch.device("meta"):
         shape = facts["extractor"]
-        extractor = ConvNeXt(ConvNeXtConfig(**shape)) if "widths" in shape else ViT(ViTConfig(**shape))
+        extractor = (
+            ConvNeXt(ConvNeXtConfig(**shape)) if "widths" in shape else ViT(ViTConfig(**shape))
+        )
         model = CCMP(cfg, ViT(ViTConfig(**facts["backbone"])), extractor)
     return fill(model, state, path)
 
@@ -115,7 +121,9 @@ def from_release(state: State, name: object) -> CCMP:
         heads = rename(state, RELEASE_HEAD_KEYS)
         heads["projector.weight"] = heads["projector.weight"].flatten(1)  # a 1x1 convolution there
     except KeyError:
-        raise Refusal(f"{name} is of another architecture, not the authors' CCMP checkpoint") from None
+        raise Refusal(
+            f"{name} is of another architecture, not the authors' CCMP checkpoint"
+        ) from None
     with torch.device("meta"):
         model = CCMP(ModelConfig(point_pool=True), backbone, extractor)
     loaded = rename(model.state_dict(), [(r"^(?!backbone\.|extractor\.)", None)])

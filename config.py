@@ -27,14 +27,18 @@ class DeviceConfig:
     """Device"""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = flag("auto", "where to compute")
-    precision: Literal["auto", "fp32", "bf16"] = flag("auto", "auto is bf16 where the device has it")
+    precision: Literal["auto", "fp32", "bf16"] = flag(
+        "auto", "auto is bf16 where the device has it"
+    )
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """Data"""
 
-    data: tuple[Path, ...] = flag((), "scenes, Ego-Exo4D or HANDAL-X; repeatable (default: rendered)")
+    data: tuple[Path, ...] = flag(
+        (), "scenes, Ego-Exo4D or HANDAL-X; repeatable (default: rendered)"
+    )
     splits: Path | None = flag(None, "the Ego-Exo4D benchmark's split.json")
 
 
@@ -43,7 +47,9 @@ class ModelConfig:
     """CCMP's network (Sec. 3.1)"""
 
     backbone: str = flag(DINOV3_VIT, "the ViT, by hub name or path; DINOv2 gives Table 5's row")
-    extractor: str | None = flag(None, "source features (default: ConvNeXt-L for DINOv3, else the ViT)")
+    extractor: str | None = flag(
+        None, "source features (default: ConvNeXt-L for DINOv3, else the ViT)"
+    )
     size: int = flag(512, "side of the network's input, in pixels", least=32, most=2048)
     head: Literal["conv", "cosine"] = flag("conv", "the mask head; cosine is Appendix D's")
     condition_block: int = flag(0, "the block at which the query enters; those before are frozen")
@@ -62,8 +68,12 @@ class LossConfig:
     cycle_weight: float = flag(10.0, "lambda_cycle; 0 removes the cycle loss (Table 3)")
     cycle_dice: float = flag(0.0, "weight of a Dice term in the cycle loss (Table 6)")
     visibility_weight: float = flag(1.0, "weight of the visibility loss")
-    dice_smoothing: float = flag(1.0, "epsilon of Eq. 3; the paper says 1e-6 and its release uses 1")
-    absent_masks: bool = flag(True, "apply the mask and cycle losses where the object is absent too")
+    dice_smoothing: float = flag(
+        1.0, "epsilon of Eq. 3; the paper says 1e-6 and its release uses 1"
+    )
+    absent_masks: bool = flag(
+        True, "apply the mask and cycle losses where the object is absent too"
+    )
 
 
 @dataclass(frozen=True)
@@ -119,7 +129,9 @@ class TTTConfig:
 class MatchConfig:
     """Finding the object"""
 
-    checkpoint: Path | None = flag(None, "a model.safetensors or the authors' .pth (default: shipped)")
+    checkpoint: Path | None = flag(
+        None, "a model.safetensors or the authors' .pth (default: shipped)"
+    )
     size: int | None = flag(None, "input size (default: the checkpoint's)", least=32, most=2048)
     ttt: bool = flag(False, "adapt to each pair before predicting")
     refine: bool = flag(True, "sharpen masks with SAM 2; off by default on the benchmarks")
@@ -141,7 +153,7 @@ SMALL: Typed = {
     "cells": 4,
     "letterbox": False,
     "absent_masks": False,
-    "absent": 0.2,
+    "absent": 0.15,
     "synthetic": 0.1,
     "augment": "warp",
     "steps": 150,
@@ -161,7 +173,7 @@ CCMP_PRESETS: dict[tuple[str, int], Typed] = {
     ("paper", 3): {"steps": 6000, "absent": 0.5},
     ("small", 1): SMALL,
     ("small", 2): SMALL | {"lr": 1e-4},
-    ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.4, "steps": 100},
+    ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.3, "steps": 100},
 }
 # Ten epochs of 44,102 pairs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.
 HANDAL_FINE_TUNING: Typed = {

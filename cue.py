@@ -32,7 +32,7 @@ def shrink(x: Tensor, grid: tuple[int, int]) -> Tensor:
 
 @dataclass
 class Appearance:
-    """One picture, as the cue sees it. Late features know what a thing is; early ones, its finish."""
+    """One picture for the cue. Late features know what a thing is; early ones, its finish."""
 
     image: Tensor  # (B, 3, H, W) in [0, 1]
     early: Tensor  # (B, D, h, w)
@@ -113,7 +113,15 @@ def dense_cue(affinity: Affinity, query: Tensor) -> Tensor:
         w = torch.linalg.solve_triangular(factor.mT, half, upper=True)
         ridge = target.joint @ w - source.joint.mean(1, keepdim=True) @ w + mean
 
-        channels = [peak(ridge), ridge, *cosines, *pulled, *pushed, peak(pulled[1]), peak(pushed[1])]
+        channels = [
+            peak(ridge),
+            ridge,
+            *cosines,
+            *pulled,
+            *pushed,
+            peak(pulled[1]),
+            peak(pushed[1]),
+        ]
         channels += [4 * (cosines[1] - cosines[1].amax(1, keepdim=True)).clamp(min=-0.5)]
         channels += [affinity.best.expand_as(ridge), (mean + 1e-4).log().expand_as(ridge) / 5]
         patches = torch.cat(channels, dim=2).mT.unflatten(2, target.grid)

@@ -1,7 +1,8 @@
 """Scenes into training pairs (CCMP Sec. 4.1, "Data Preprocessing").
 
 Example i is a function of the seed and of i alone. So a run sees the same examples on any number
-of processes, and resumes without remembering anything. augment.py holds the picture work.
+of processes, and resumes without remembering anything.
+augment.py and synthesise.py make the pictures.
 """
 
 import sys
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from augment import Pictures, Random, Shot, crop, look_alike, synthesise, warp, whole
+from augment import Pictures, Random, Shot, crop, warp, whole
 from config import PairConfig
 from errors import Refusal, Unreadable
 from formats.images import nearest
 from formats.record import Scene
+from synthesise import look_alike, synthesise
 
 Kind = Literal["synchronous", "relaxed", "same view", "synthetic", "hidden"]
 
@@ -123,7 +125,7 @@ class Pairs(Dataset[dict[str, Tensor]]):
         return (crop if self.cfg.augment == "crop" else warp)(rng, shot, self.size)
 
     def elsewhere(self, rng: Random, urn: Urn, group: Group, frame: int) -> tuple[Group, int, bool]:
-        """A pair of another scene, whose target lacks the object. Failing that, the pair as it was."""
+        """A pair of another scene, which lacks the object. Failing that, the pair as it was."""
         for _ in range(20):
             other, other_frame = urn.draw(rng)
             # Only Ego-Exo4D's names mean the same thing in two scenes.
@@ -135,16 +137,19 @@ class Pairs(Dataset[dict[str, Tensor]]):
     def synthetic_pair(self, rng: Random, urn: Urn, present: bool) -> tuple[Pictures, Pictures]:
         shot, scene = self.sizeable_shot(rng, urn)
         props = [self.sizeable_shot(rng, urn, avoid=scene)[0] for _ in range(2)]
-        if rng.random() < 0.5:
-            props.append(look_alike(rng, shot))
-        return synthesise(rng, shot, props, self.size), synthesise(rng, shot, props, self.size, present)
+        return synthesise(rng, shot, props, self.size, present)
 
-    def sizeable_shot(self, rng: Random, urn: Urn, avoid: Scene | None = None) -> tuple[Shot, Scene]:
+    def sizeable_shot(
+        self, rng: Random, urn: Urn, avoid: Scene | None = None
+    ) -> tuple[Shot, Scene]:
         """Prefers large objects: a few pixels, enlarged, look like nothing."""
         for _ in range(12):
             group, frame = urn.draw(rng)
             mask = group.scene.tracks[group.name][group.source].mask(frame)
-            if group.scene is not avoid and np.count_nonzero(mask) / mask.size > 0.02 * rng.random():
+            if (
+                group.scene is not avoid
+                and np.count_nonzero(mask) / mask.size > 0.03 * rng.random()
+            ):
                 break
         photo = group.scene.views[group.source](frame)
         shot = Shot(photo, nearest(mask, *photo.shape[:2]))

@@ -47,16 +47,24 @@ class Flags:
     truth: Path | None = flag(None, "the challenge's ground truth for --score (default: --data)")
 
 
-def predict_instant(matcher: Matcher, scene: Scene, queries: list[Query], masks: Masks) -> Iterator[Result]:
+def predict_instant(
+    matcher: Matcher, scene: Scene, queries: list[Query], masks: Masks
+) -> Iterator[Result]:
     """All the queries of one frame, which share each camera's features."""
     picture = cache(lambda camera: matcher.picture(scene.views[camera](queries[0].frame)))
     for (source, target), group in groupby(queries, lambda q: (q.source, q.target)):
         asked, shape = list(group), None
         if scene.layout != "folders":  # the benchmarks take masks 480 pixels across
-            shapes = (cameras[target].shape for cameras in scene.tracks.values() if target in cameras)
-            shape = submission.evaluation_shape(*next(filter(None, shapes), picture(target).photo.shape[:2]))
+            shapes = (
+                cameras[target].shape for cameras in scene.tracks.values() if target in cameras
+            )
+            shape = submission.evaluation_shape(
+                *next(filter(None, shapes), picture(target).photo.shape[:2])
+            )
         task = "handal" if scene.layout == "handal" else direction(source, target)
-        matches = matcher(picture(source), [masks(q.object, source) for q in asked], picture(target), task, shape)
+        matches = matcher(
+            picture(source), [masks(q.object, source) for q in asked], picture(target), task, shape
+        )
         for q, match in zip(asked, matches, strict=True):
             yield judge(scene, q, masks, rle.encode(match.mask), match.confidence)
 
@@ -67,7 +75,9 @@ def read_progress(folder: Path) -> dict[Query, Result]:
     for path in sorted(folder.glob("*.jsonl")):
         for line in path.read_text().split("\n")[:-1]:
             for q, mask, confidence, visible, score in json.loads(line):
-                done[Query(*q)] = Result(Query(*q), mask, confidence, visible, score and Score(*score))
+                done[Query(*q)] = Result(
+                    Query(*q), mask, confidence, visible, score and Score(*score)
+                )
     return done
 
 
@@ -102,7 +112,9 @@ def save_masks(folder: Path, results: list[Result]) -> None:
     """<scene>/<source>-<target>-<object>.png, or a folder of that name with one PNG a frame."""
     videos = {result.query.scene for result in results if result.query.frame}
     for q, mask, *_ in results:
-        name = file_name(f"{q.source}-{q.target}-{q.object}") + f"/{q.frame:05d}" * (q.scene in videos)
+        name = file_name(f"{q.source}-{q.target}-{q.object}") + f"/{q.frame:05d}" * (
+            q.scene in videos
+        )
         write_image(folder / file_name(q.scene) / f"{name}.png", rle.decode(mask))
 
 
@@ -138,7 +150,9 @@ def score_file(path: Path, split: Split, output: OutputConfig, truth: Path | Non
         raise Refusal("--score takes Ego-Exo4D submissions; give --truth or Ego-Exo4D as --data")
     content, scenes = read_json(path), split.scenes + split.unread  # no video is needed here
     ways = submission.check(content, scenes)
-    with open_run(output, "evaluate-score", {"score": fingerprint(path)}, OUTPUTS[:2], [path, truth]) as out:
+    with open_run(
+        output, "evaluate-score", {"score": fingerprint(path)}, OUTPUTS[:2], [path, truth]
+    ) as out:
         results = [
             judge(scene, q, masks, *submission.answer(content, q))
             for scene in tqdm(scenes, unit="take", disable=None)
@@ -154,7 +168,9 @@ def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None
     cfg = override(MatchConfig(refine=not benchmark), typed)
     matcher = Matcher(cfg, runtime, typed, as_published=benchmark)
     if not any(scene.queries() for scene in split.scenes):
-        raise Refusal(f"{describe(split)} has no object to look for in a second view; check its masks")
+        raise Refusal(
+            f"{describe(split)} has no object to look for in a second view; check its masks"
+        )
     runtime.say(f"data: {describe(split)}\nmethod: {matcher}")
     if cfg.refine:
         _ = matcher.sam  # refuse bad weights before the folder is touched
@@ -163,7 +179,9 @@ def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None
     settings |= {"checkpoint": fingerprint(matcher.checkpoint), "split": describe(split)}
     settings |= {"precision": matcher.runtime.dtype}
     name, output = f"evaluate-{flags.method}", override(OutputConfig(), typed)
-    with open_run(output, name, settings, OUTPUTS, [cfg.checkpoint, *typed.get("data", [])], runtime) as out:
+    with open_run(
+        output, name, settings, OUTPUTS, [cfg.checkpoint, *typed.get("data", [])], runtime
+    ) as out:
         results = predict_split(matcher, split, out / "progress", runtime)
         if runtime.rank == 0:
             if split.layout == "egoexo":
@@ -182,7 +200,11 @@ def main() -> None:
         raise Refusal("--truth goes with --score SUBMISSION.json")
     if flags.score and not (flags.truth or "data" in typed):
         raise Refusal("--score needs the truth: give --truth GT.json, or Ego-Exo4D as --data")
-    split = egoexo.read_truth(flags.truth) if flags.truth else test_split(override(DataConfig(), typed), flags.split)
+    split = (
+        egoexo.read_truth(flags.truth)
+        if flags.truth
+        else test_split(override(DataConfig(), typed), flags.split)
+    )
     if flags.score:
         return score_file(flags.score, split, override(OutputConfig(), typed), flags.truth)
     with start(override(DeviceConfig(), typed)) as runtime:

@@ -67,11 +67,16 @@ def parse(description: str | None, *configs: type) -> Typed:
     typed, unknown = parser.parse_known_args()
     if unknown:
         close = difflib.get_close_matches(unknown[0].split("=")[0], known, n=1)
-        raise Refusal(f"unknown flag {unknown[0]}; " + (f"did you mean {close[0]}?" if close else "see --help"))
+        raise Refusal(
+            f"unknown flag {unknown[0]}; "
+            + (f"did you mean {close[0]}?" if close else "see --help")
+        )
     return vars(typed)
 
 
 def override(config: Config, *layers: Typed) -> Config:
     """`config` with the settings that it knows taken from each layer in turn."""
-    merged = {name: value for layer in layers for name, value in layer.items() if name in vars(config)}
+    merged = {
+        name: value for layer in layers for name, value in layer.items() if name in vars(config)
+    }
     return type(config)(**vars(config) | merged)

@@ -33,7 +33,9 @@ def visibility_loss(logit: Tensor, visible: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logit, visible, reduction="none")
 
 
-def cycle_loss(model: CCMP, pair: Pair, query: Tensor, logits: Tensor, dice_weight: float = 0.0) -> Tensor:
+def cycle_loss(
+    model: CCMP, pair: Pair, query: Tensor, logits: Tensor, dice_weight: float = 0.0
+) -> Tensor:
     """Eq. 4: the predicted mask, asked back of the source, should give the query again.
 
     The mask goes back soft and is not detached, so the gradient crosses both passes.
@@ -51,7 +53,9 @@ def ccmp_loss(
     def supervise(prediction: Prediction) -> tuple[Tensor, Tensor]:
         masks = counts * mask_loss(prediction.logits, mask, cfg.dice_weight, cfg.dice_smoothing)
         # The paper trains visibility only afterwards; its release also does here, at both layers.
-        return masks, masks + cfg.visibility_weight * visibility_loss(prediction.visibility, visible)
+        return masks, masks + cfg.visibility_weight * visibility_loss(
+            prediction.visibility, visible
+        )
 
     masks, total = supervise(final)
     terms = {"mask": masks}

@@ -35,7 +35,13 @@ class Picture(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, cfg: MatchConfig, runtime: Runtime, ttt_flags: Typed | None = None, as_published: bool = False) -> None:
+    def __init__(
+        self,
+        cfg: MatchConfig,
+        runtime: Runtime,
+        ttt_flags: Typed | None = None,
+        as_published: bool = False,
+    ) -> None:
         """as_published: lose the small queries that the release loses, to reproduce its scores."""
         self.cfg, self.ttt_flags, self.as_published = cfg, ttt_flags or {}, as_published
         self.checkpoint = cfg.checkpoint or SHIPPED / "ccmp-small.safetensors"
@@ -54,7 +60,8 @@ class Matcher:
     def __str__(self) -> str:
         steps = ["CCMP", *["test-time training"] * self.cfg.ttt, *["SAM 2"] * self.cfg.refine]
         weights = self.cfg.checkpoint or "the shipped small model"
-        return f"{' + '.join(steps)} at {self.model.cfg.size} pixels\nweights: {weights}\ndevice: {self.runtime}"
+        method = f"{' + '.join(steps)} at {self.model.cfg.size} pixels"
+        return f"{method}\nweights: {weights}\ndevice: {self.runtime}"
 
     def picture(self, photo: np.ndarray) -> Picture:
         size, patch = self.model.cfg.size, self.model.backbone.cfg.patch
@@ -63,7 +70,9 @@ class Matcher:
         else:  # as many patches as a square would have, in the photo's own shape
             zoom = size / math.sqrt(photo.size / 3) / patch
             height, width = (max(1, round(n * zoom)) * patch for n in photo.shape[:2])
-            pixels = np.array(Image.fromarray(photo).resize((width, height), Image.Resampling.BICUBIC))
+            pixels = np.array(
+                Image.fromarray(photo).resize((width, height), Image.Resampling.BICUBIC)
+            )
         image = torch.from_numpy(pixels).to(self.runtime.device).permute(2, 0, 1)[None] / 255
         return Picture(photo, View(self.model, image))
 
@@ -85,21 +94,30 @@ class Matcher:
     def predict(self, pair: Pair, queries: Tensor, task: str) -> Prediction:
         if self.cfg.ttt:
             ttt = override(TTTConfig(), TTT_PRESETS.get(task, {}), self.ttt_flags)
-            parts = [predict_with_ttt(self.model, pair, q, ttt, self.runtime) for q in queries.split(1)]
+            parts = [
+                predict_with_ttt(self.model, pair, q, ttt, self.runtime) for q in queries.split(1)
+            ]
         else:
             parts = [self.model(pair, some) for some in queries.split(QUERIES_AT_ONCE)]
         return Prediction(*map(torch.cat, zip(*parts, strict=True)))
 
     @torch.no_grad()
     def __call__(
-        self, source: Picture, masks: list[np.ndarray], target: Picture, task: str = "", shape: tuple[int, int] | None = None
+        self,
+        source: Picture,
+        masks: list[np.ndarray],
+        target: Picture,
+        task: str = "",
+        shape: tuple[int, int] | None = None,
     ) -> list[Match]:
         """Find each of the source's masks in the target.
 
-        task: a direction or "handal", which sets K and T. shape: of the answers, if not the photo's.
+        task: a direction or "handal", to set K and T. shape: the answers', if not the photo's.
         """
         height, width = shape or target.photo.shape[:2]
-        queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(self.runtime.device)
+        queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(
+            self.runtime.device
+        )
         with self.runtime.autocast():
             prediction = self.predict(Pair(source.view, target.view), queries, task)
             matches = []
@@ -109,6 +127,8 @@ class Matcher:
                 if self.cfg.refine:
                     mask = sharpen(self.sam, target.photo, logits[0], (height, width))
                 else:
-                    mask = (F.interpolate(logits[None], (height, width), mode="bilinear")[0, 0] > 0).numpy()
+                    mask = (
+                        F.interpolate(logits[None], (height, width), mode="bilinear")[0, 0] > 0
+                    ).numpy()
                 matches.append(Match(mask, visibility.sigmoid().item()))
         return matches

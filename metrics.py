@@ -47,7 +47,7 @@ def boundary(mask: np.ndarray, stride: int) -> np.ndarray:
 
 
 def share_near(points: np.ndarray, others: np.ndarray, radius: int, stride: int) -> float:
-    """The share of `points` with one of `others` within `radius`, searched row by row of the disc."""
+    """The share of `points` with one of `others` within `radius`; one search a row of the disc."""
     others, far = np.append(others, np.iinfo(np.int64).max), points
     for dy in sorted(range(-radius, radius + 1), key=abs):
         reach = math.isqrt(radius**2 - dy**2)

@@ -27,7 +27,9 @@ class Prediction(NamedTuple):
     visibility: Tensor  # (B,), the logit of its being there at all
 
 
-def pool_object(features: Tensor, query: Tensor, by_point: bool = False, tau: float = 1e-6) -> Tensor:
+def pool_object(
+    features: Tensor, query: Tensor, by_point: bool = False, tau: float = 1e-6
+) -> Tensor:
     """z_s, the mean source feature under the query.
 
     features: (B, C, h, w). query: (B, 1, H, W) in [0, 1]. Returns (B, C).
@@ -133,7 +135,7 @@ class CCMP(nn.Module):
         return Pair(View(self, source), View(self, target))
 
     def condition(self, pair: Pair, query: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens [CLS, CDT, registers, patches], (B, 1 + N, D), and the cue (B, K, h, w) if any.
+        """The tokens [CLS, CDT, registers, patches], (B, 1 + N, D), and any cue (B, K, h, w).
 
         query: (B, 1, H, W) in [0, 1]. A pair of single pictures serves B queries at once.
         """
@@ -152,11 +154,15 @@ class CCMP(nn.Module):
         if self.cfg.head == "cosine":
             logits = self.mask_head(patches, cdt).float()
         else:
-            logits = self.mask_head(patches if cue is None else torch.cat([patches, cue], 1)).float()
+            logits = self.mask_head(
+                patches if cue is None else torch.cat([patches, cue], 1)
+            ).float()
         if cue is not None:
             logits = logits + F.interpolate(first_guess(cue), logits.shape[2:], mode="bilinear")
             # Whether the object is there depends on how well it matches where it seems to be.
-            where = F.interpolate(logits.detach(), cue.shape[2:], mode="area").flatten(2).softmax(-1)
+            where = (
+                F.interpolate(logits.detach(), cue.shape[2:], mode="area").flatten(2).softmax(-1)
+            )
             cls = torch.cat([cls, (cue.flatten(2) * where).sum(-1)], dim=1)
         logits = F.interpolate(logits, pair.target.image.shape[2:], mode="bilinear")
         return Prediction(logits, self.visibility_head(cls).float()[:, 0])

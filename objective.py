@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-
 from torch import Tensor, nn
 
 import metrics
@@ -23,7 +22,9 @@ Batch = dict[str, Tensor]
 STRUCTURE = ("head", "condition_block", "cue", "cells")  # settings that change the weights' shapes
 
 
-def starting_point(stage: int, preset: str, defaults: Typed, typed: Typed) -> tuple[CCMP, Path | None, str]:
+def starting_point(
+    stage: int, preset: str, defaults: Typed, typed: Typed
+) -> tuple[CCMP, Path | None, str]:
     """The model that a stage starts from, its file if it has one, and a line that says which."""
     for name in ("backbone", "extractor"):  # a checkpoint must find these from any directory
         if name in typed and Path(typed[name]).exists():
@@ -44,13 +45,19 @@ def starting_point(stage: int, preset: str, defaults: Typed, typed: Typed) -> tu
     if stage > 1 and typed.get("probe", True):
         names = [*STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
         for folder, settings in finished_runs(f"train-ccmp-stage{stage - 1}"):
-            if settings["preset"] == preset and all(settings[n] == getattr(wanted, n) for n in names):
+            if settings["preset"] == preset and all(
+                settings[n] == getattr(wanted, n) for n in names
+            ):
                 path = folder / "model.safetensors"
                 return adopt(path), path, f"{path}, from stage {stage - 1}"
         shipped = override(ModelConfig(), defaults)
         if preset == "small" and all(getattr(shipped, n) == getattr(wanted, n) for n in names):
             path = SHIPPED / "ccmp-small.safetensors"
-            return adopt(path), path, f"the shipped small model, as runs/ has no finished stage {stage - 1}"
+            return (
+                adopt(path),
+                path,
+                f"the shipped small model, as runs/ has no finished stage {stage - 1}",
+            )
         raise Refusal(
             f"stage {stage} starts from stage {stage - 1}: train that first with the same model "
             "flags, or give --checkpoint" + ", or skip it with --no-probe" * (stage == 2)
@@ -80,7 +87,9 @@ class CCMPObjective(nn.Module):
         return Pairs(datasets, cfg, self.model.cfg.size, seed)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        source, query, target, mask = (batch[k] / 255 for k in ("source", "query", "target", "mask"))
+        source, query, target, mask = (
+            batch[k] / 255 for k in ("source", "query", "target", "mask")
+        )
         pair, visible = self.model.pair(source, target), mask.flatten(1).any(1).float()
         if self.stage == 3:
             predictions = self.model.with_auxiliary(pair, query)
@@ -94,13 +103,20 @@ class CCMPObjective(nn.Module):
         prediction = self.model(self.model.pair(source, target), query)
         found, truth = (prediction.logits > 0).cpu().numpy(), (batch["mask"] > 127).cpu().numpy()
         return [
-            {"iou": metrics.iou(*metrics.overlap(t, f)), "visible": t.any(), "confidence": c, "mask": f[0]}
+            {
+                "iou": metrics.iou(*metrics.overlap(t, f)),
+                "visible": t.any(),
+                "confidence": c,
+                "mask": f[0],
+            }
             for t, f, c in zip(truth, found, prediction.visibility.sigmoid().tolist(), strict=True)
         ]
 
     def scores(self, rows: list[dict]) -> dict[str, float]:
         ious = [row["iou"] for row in rows if row["visible"]] or [0.0]
-        va = metrics.visibility_accuracy([r["visible"] for r in rows], [r["confidence"] for r in rows])
+        va = metrics.visibility_accuracy(
+            [r["visible"] for r in rows], [r["confidence"] for r in rows]
+        )
         return {"val_iou": float(np.mean(ious)), "val_va": va}
 
     def preview(self, example: Batch, row: dict) -> np.ndarray:
@@ -108,7 +124,10 @@ class CCMPObjective(nn.Module):
         query, truth = (example[key][0].numpy() > 127 for key in ("query", "mask"))
         caption = f"IoU {row['iou']:.2f}" if row["visible"] else "absent"
         caption += f", confidence {row['confidence']:.2f}"
-        return side_by_side(overlay(source, query, QUERY, 280), overlay(target, row["mask"], FOUND, 280, truth, caption))
+        return side_by_side(
+            overlay(source, query, QUERY, 280),
+            overlay(target, row["mask"], FOUND, 280, truth, caption),
+        )
 
     def save(self, path: Path, half: bool, **facts: object) -> None:
         save_ccmp(path, self.model, half, **facts)

@@ -1,5 +1,6 @@
 """The pictures that training and evaluation leave behind."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ from formats.files import atomic
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Split
 from scoring import SIZES, Result
-
-import warnings
 
 PLAIN_TEXT: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
@@ -36,7 +35,9 @@ def draw_curves(path: Path, log: list[dict[str, float]]) -> None:
             scores.plot(steps, values, "o-", label=key.removeprefix("val_"))
         else:
             parts = np.array_split(np.arange(len(steps)), min(len(steps), 60))
-            losses.plot([steps[p].mean() for p in parts], [values[p].mean() for p in parts], ".-", label=key)
+            losses.plot(
+                [steps[p].mean() for p in parts], [values[p].mean() for p in parts], ".-", label=key
+            )
     for axes, title in ((losses, "training"), (scores, "validation")):
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
@@ -46,7 +47,11 @@ def draw_curves(path: Path, log: list[dict[str, float]]) -> None:
 
 
 def draw_bars(axes: Axes, summary: dict[str, Any], key: str, labels: list[str], title: str) -> None:
-    ways = [way for way, row in summary.items() if isinstance(row, dict) and way != "skipped" and row[key]]
+    ways = [
+        way
+        for way, row in summary.items()
+        if isinstance(row, dict) and way != "skipped" and row[key]
+    ]
     ways = [way for way in ways if way != "all"] or ways
     for i, way in enumerate(ways):
         groups = summary[way][key]
@@ -72,16 +77,29 @@ def draw_case(axes: Axes, split: Split, result: Result, rank: str) -> None:
 
 
 @rc_context(PLAIN_TEXT)
-def draw_report(path: Path, split: Split, summary: dict[str, Any], results: list[Result], pictures: bool) -> None:
+def draw_report(
+    path: Path, split: Split, summary: dict[str, Any], results: list[Result], pictures: bool
+) -> None:
     """IoU by size and scenario, as in CCMP's Figure 4, then the best, median and worst cases."""
-    ranked = sorted((r for r in results if r.score and pictures), key=lambda r: -r.score[0] if r.score else 0)
+    ranked = sorted(
+        (r for r in results if r.score and pictures), key=lambda r: -r.score[0] if r.score else 0
+    )
     figure = Figure(figsize=(16, 11.5 if ranked else 4), layout="constrained")
     grid, total = figure.add_gridspec(4 if ranked else 1, 6), summary["all"]
-    cover = f"{total['queries']} of {total['expected_queries']} queries" + ", PARTIAL" * total["partial"]
+    cover = (
+        f"{total['queries']} of {total['expected_queries']} queries"
+        + ", PARTIAL" * total["partial"]
+    )
     legend = ". Yellow: query. Blue: prediction. Pink: truth." if ranked else ""
     figure.suptitle(f"{split.name}: IoU {total['iou'] or 0:.3f} on {cover}{legend}")
     scenarios = list(total["by_scenario"])
-    draw_bars(figure.add_subplot(grid[0, : 3 if scenarios else 6]), summary, "by_size", SIZES, "object size")
+    draw_bars(
+        figure.add_subplot(grid[0, : 3 if scenarios else 6]),
+        summary,
+        "by_size",
+        SIZES,
+        "object size",
+    )
     if scenarios:
         draw_bars(figure.add_subplot(grid[0, 3:]), summary, "by_scenario", scenarios, "scenario")
     middle = max(0, len(ranked) // 2 - 1)

@@ -21,7 +21,12 @@ RECORD = "run.json"  # a run's settings, the names that it writes, and whether i
 
 @contextmanager
 def open_run(
-    cfg: OutputConfig, name: str, settings: dict[str, Any], outputs: list[str], inputs: Sequence[Path | None] = (), runtime: "Runtime | None" = None
+    cfg: OutputConfig,
+    name: str,
+    settings: dict[str, Any],
+    outputs: list[str],
+    inputs: Sequence[Path | None] = (),
+    runtime: "Runtime | None" = None,
 ) -> Iterator[Path]:
     """Yields the folder, and marks the run finished if the block ends without an error.
 
@@ -65,7 +70,9 @@ def finished_runs(name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
             yield path.parent, record["settings"]
 
 
-def claim(folder: Path, record: dict[str, Any], overwrite: bool, inputs: list[Path]) -> BaseFileLock:
+def claim(
+    folder: Path, record: dict[str, Any], overwrite: bool, inputs: list[Path]
+) -> BaseFileLock:
     if folder.exists() and not folder.is_dir():
         raise Taken(f"{folder} is a file; give --out a folder")
     folder.mkdir(parents=True, exist_ok=True)

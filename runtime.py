@@ -26,7 +26,9 @@ class Runtime:
     def autocast(self) -> torch.autocast:
         # Cached casts of the weights would go stale when test-time training updates them.
         low = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if low else None, low, cache_enabled=False)
+        return torch.autocast(
+            self.device.type, self.dtype if low else None, low, cache_enabled=False
+        )
 
     def say(self, text: str) -> None:
         if self.rank == 0:
@@ -89,7 +91,9 @@ def start(cfg: DeviceConfig) -> Iterator[Runtime]:
     try:
         yield Runtime(device, torch.bfloat16 if bf16 else torch.float32, rank, world)
     except torch.OutOfMemoryError:
-        raise Refusal("out of GPU memory; lower --size, or train with --micro-batch 1 --recompute") from None
+        raise Refusal(
+            "out of GPU memory; lower --size, or train with --micro-batch 1 --recompute"
+        ) from None
     if world > 1:
         dist.barrier()
         dist.destroy_process_group()

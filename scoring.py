@@ -1,4 +1,4 @@
-"""Score answers against a split's labels, and sum them up by direction, object size and scenario."""
+"""Score answers against a split's labels, and sum them up by direction, size and scenario."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -54,12 +54,17 @@ def judge(scene: Scene, q: Query, masks: Masks, answer: rle.RLE, confidence: flo
     truth, mask = masks(q.object, q.target), rle.decode(answer)
     diagonal = math.hypot(*truth.shape)
     if scene.layout == "egoexo":  # a tiny truth can vanish here, and still counts as visible
-        truth, diagonal = nearest(truth, *evaluation_shape(*truth.shape)), metrics.BENCHMARK_DIAGONAL
+        truth, diagonal = (
+            nearest(truth, *evaluation_shape(*truth.shape)),
+            metrics.BENCHMARK_DIAGONAL,
+        )
     elif mask.shape != truth.shape:
         mask = nearest(mask, *truth.shape)
     overlap = metrics.overlap(truth, mask)
     le, ca = metrics.location_error(truth, mask, diagonal), metrics.contour_accuracy(truth, mask)
-    score = Score(metrics.iou(*overlap), le, ca, *overlap, float(np.count_nonzero(truth) / truth.size))
+    score = Score(
+        metrics.iou(*overlap), le, ca, *overlap, float(np.count_nonzero(truth) / truth.size)
+    )
     return Result(q, answer, confidence, True, score)
 
 
@@ -75,7 +80,10 @@ def iou_by(labelled: Iterable[tuple[str, Score]]) -> dict[str, Any]:
     groups: dict[str, list[float]] = {}
     for label, score in labelled:
         groups.setdefault(label, []).append(score.iou)
-    return {label: {"iou": mean(groups[label]), "queries": len(groups[label])} for label in sorted(groups)}
+    return {
+        label: {"iou": mean(groups[label]), "queries": len(groups[label])}
+        for label in sorted(groups)
+    }
 
 
 def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
@@ -90,10 +98,15 @@ def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
     unlabelled = split.skipped.keys() - scenes.keys()  # how many queries these had is not known
 
     def figures(way: str) -> dict[str, Any]:
-        rows = [r for r in results if r.visible is not None and way in ("all", direction(*r.query[2:4]))]
+        rows = [
+            r for r in results if r.visible is not None and way in ("all", direction(*r.query[2:4]))
+        ]
         scored = [(scenes[r.query.scene].scenario, r.score) for r in rows if r.score]
         scores = [score for _, score in scored]
-        union, total = sum(s.union for s in scores), len(expected) if way == "all" else expected.count(way)
+        union, total = (
+            sum(s.union for s in scores),
+            len(expected) if way == "all" else expected.count(way),
+        )
         seen = [bool(r.visible) for r in rows], [r.confidence for r in rows]
         return {
             "iou": mean([s.iou for s in scores]),
@@ -109,7 +122,10 @@ def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
             "by_scenario": iou_by((scenario, s) for scenario, s in scored if scenario),
         }
 
-    ways = [*DIRECTIONS, *sorted(set(expected) - set(DIRECTIONS) if split.layout == "folders" else [])]
+    ways = [
+        *DIRECTIONS,
+        *sorted(set(expected) - set(DIRECTIONS) if split.layout == "folders" else []),
+    ]
     summary: dict[str, Any] = {"split": split.name} | {way: figures(way) for way in [*ways, "all"]}
     both = [summary[way]["iou"] for way in DIRECTIONS]
     return summary | {"miou": None if None in both else mean(both), "skipped": split.skipped}
@@ -123,11 +139,18 @@ def table(summary: dict[str, Any]) -> str:
     lines = [f"split: {summary['split']}", " " * 8 + "".join(f"{c:>9}" for c in columns.values())]
     for way, row in summary.items():
         if way != "skipped" and isinstance(row, dict) and row["expected_queries"]:
-            cover = f"  {row['queries']} of {row['expected_queries']} queries" + ", PARTIAL" * row["partial"]
+            cover = (
+                f"  {row['queries']} of {row['expected_queries']} queries"
+                + ", PARTIAL" * row["partial"]
+            )
             lines.append(f"{way:8}" + "".join(number(row[key]) for key in columns) + cover)
     if summary["miou"] is not None:
-        lines.append(f"{'mIoU':8}{number(summary['miou'])}" + "  PARTIAL" * summary["all"]["partial"])
+        lines.append(
+            f"{'mIoU':8}{number(summary['miou'])}" + "  PARTIAL" * summary["all"]["partial"]
+        )
     for key, title in (("by_size", "object size"), ("by_scenario", "scenario")):
         if groups := summary["all"][key]:
-            lines.append(f"IoU by {title}: " + ", ".join(f"{k} {v['iou']:.2f}" for k, v in groups.items()))
+            lines.append(
+                f"IoU by {title}: " + ", ".join(f"{k} {v['iou']:.2f}" for k, v in groups.items())
+            )
     return "\n".join(lines)

@@ -1,1 +1,80 @@
-def sharpen(sam, photo, logits, shape): raise NotImplementedError
+"""Clean masks from SAM 2: for the model's rough answer, and for a user's box or point.
+
+SAM 2 sees a crop round the object, so that a small one in a large photo keeps its detail.
+Boxes are (2, 2), the corners [[x0, y0], [x1, y1]] as shares of the photo's width and height.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from formats.images import bounding_box
+from pretrained.sam import Sam
+
+CONTEXT = 2.5  # a crop's side, in lengths of the object
+SMALLEST_CROP = 96  # pixels
+
+
+def surroundings(photo: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A square crop round `box`, as far as the photo allows, and the crop's own box."""
+    size = np.array(photo.shape[1::-1])
+    side = max(CONTEXT * ((box[1] - box[0]) * size).max(), SMALLEST_CROP)
+    extent = np.minimum(side, size).astype(int)
+    x, y = corner = (box.mean(axis=0) * size - extent / 2).clip(0, size - extent).astype(int)
+    return photo[y : y + extent[1], x : x + extent[0]], np.array([corner, corner + extent]) / size
+
+
+def within(points: np.ndarray, crop: np.ndarray) -> np.ndarray:
+    return (points - crop[0]) / (crop[1] - crop[0])
+
+
+def put_back(logits: Tensor, crop: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A crop's logits (h, w) -> the whole photo's mask, of `shape`."""
+    (x0, y0), (x1, y1) = (crop * shape[1::-1]).round().astype(int).tolist()
+    mask = np.zeros(shape[:2], bool)
+    if x1 > x0 and y1 > y0:
+        mask[y0:y1, x0:x1] = (
+            F.interpolate(logits[None, None], (y1 - y0, x1 - x0), mode="bilinear")[0, 0] > 0
+        )
+    return mask
+
+
+def sharpen(sam: Sam, photo: np.ndarray, logits: Tensor, shape: tuple[int, int]) -> np.ndarray:
+    """logits: (h, w), over the whole photo. Returns SAM's mask that agrees best with them."""
+    belief = (F.logsigmoid(logits) - F.logsigmoid(logits.max())).exp()  # 1 at its peak
+    size = np.array(belief.shape[::-1])
+    box = np.reshape(bounding_box((belief > 0.3).numpy()) or (0, 0, *size), (2, 2)) / size
+    broad = F.avg_pool2d(F.avg_pool2d(belief[None], (1, 35), 1, (0, 17)), (35, 1), 1, (17, 0))[0]
+    peak = (np.array([divmod(int((belief * broad).argmax()), size[0])[::-1]]) + 0.5) / size
+
+    pixels, crop = surroundings(photo, box)
+    embedding = sam.embed(pixels)
+    proposals = (
+        sam.propose(embedding, box=within(box, crop)),
+        sam.propose(embedding, points=within(peak, crop)),
+    )
+    candidates, quality = map(torch.cat, zip(*proposals, strict=True))  # (6, s, s), (6,)
+
+    region = tuple((crop * size).ravel().clip(0, np.tile(size, 2)))
+    cropped = Image.fromarray(belief.numpy()).resize(
+        list(candidates.shape[1:]), Image.Resampling.BILINEAR, region
+    )
+    masks, belief = candidates > 0, torch.from_numpy(np.array(cropped))
+    shared = (masks * belief).sum((1, 2))
+    agreement = shared / (masks.sum((1, 2)) + belief.sum() - shared + 1e-6)  # a soft IoU
+    return put_back(candidates[(agreement + 0.5 * quality).argmax()], crop, shape)
+
+
+def mask_from_box(sam: Sam, photo: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    """corners: (2, 2), in pixels."""
+    pixels, crop = surroundings(photo, box := corners / photo.shape[1::-1])
+    candidates, _ = sam.propose(sam.embed(pixels), box=within(box, crop), several=False)
+    return put_back(candidates[0], crop, photo.shape)
+
+
+def mask_from_point(sam: Sam, photo: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """point: (1, 2), in pixels."""
+    candidates, quality = sam.propose(sam.embed(photo), points=point / photo.shape[1::-1])
+    return put_back(candidates[quality.argmax()], np.array([[0, 0], [1, 1]]), photo.shape)

@@ -34,7 +34,9 @@ def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
 
     if kind == "handal":
         return handal.read_handal(root, split)
-    return (egoexo.read_download if kind == "download" else egoexo.read_segswap)(root, split, splits)
+    return (egoexo.read_download if kind == "download" else egoexo.read_segswap)(
+        root, split, splits
+    )
 
 
 def usable(split: Split, root: Path) -> Split:
@@ -57,7 +59,10 @@ def hold_out(split: Split) -> tuple[Split, Split]:
         held = {min(draws)}
     if held == set(draws):
         raise Refusal(f"{split.name} has one scene, and validation needs another; add --val-data")
-    train, val = ([s for s, d in zip(split.scenes, draws, strict=True) if (d in held) == side] for side in (False, True))
+    train, val = (
+        [s for s, d in zip(split.scenes, draws, strict=True) if (d in held) == side]
+        for side in (False, True)
+    )
     return replace(split, scenes=train), Split(f"a tenth of {split.name}", split.layout, val)
 
 

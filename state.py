@@ -19,7 +19,9 @@ class TrainingState:
         self.log: list[dict[str, float]] = []
         self.weights = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.average = {name: p.detach().clone() for name, p in self.weights.items() if cfg.ema}
-        self.optimizer = torch.optim.AdamW(self.weights.values(), weight_decay=cfg.weight_decay, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            self.weights.values(), weight_decay=cfg.weight_decay, fused=True
+        )
 
     @torch.no_grad()
     def update(self, lr: float) -> None:
@@ -29,7 +31,9 @@ class TrainingState:
         self.step += 1
         if self.average:  # it spans about a tenth of the run at first, so that short runs move too
             decay = min(self.decay, (self.step - 1) / (self.step + 9))
-            torch._foreach_lerp_(list(self.average.values()), list(self.weights.values()), 1 - decay)
+            torch._foreach_lerp_(
+                list(self.average.values()), list(self.weights.values()), 1 - decay
+            )
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -46,7 +50,9 @@ class TrainingState:
             swap()
 
     def save(self, path: Path) -> None:
-        tensors: dict[str, torch.Tensor] = {f"average/{name}": value for name, value in self.average.items()}
+        tensors: dict[str, torch.Tensor] = {
+            f"average/{name}": value for name, value in self.average.items()
+        }
         for name, p in self.weights.items():
             moments = self.optimizer.state[p] | {"weight": p}
             tensors |= {f"{kind}/{name}": value for kind, value in moments.items()}
@@ -60,7 +66,9 @@ class TrainingState:
         moments: dict[int, Any] = {}
         for i, (name, p) in enumerate(self.weights.items()):
             p.copy_(tensors[f"weight/{name}"])
-            moments[i] = {k: tensors[f"{k}/{name}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
+            moments[i] = {
+                k: tensors[f"{k}/{name}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")
+            }
         for name, average in self.average.items():
             average.copy_(tensors[f"average/{name}"])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

@@ -36,7 +36,14 @@ from runtime import Runtime, start
 from splits import describe, recognise, training_splits
 from state import TrainingState
 
-OUTPUTS = ["model.safetensors", "state.safetensors", "log.jsonl", "curves.png", "preview.png", "skipped.json"]
+OUTPUTS = [
+    "model.safetensors",
+    "state.safetensors",
+    "log.jsonl",
+    "curves.png",
+    "preview.png",
+    "skipped.json",
+]
 PREVIEWS = 8
 
 
@@ -46,8 +53,12 @@ class Flags:
 
     method: Literal["ccmp"] = flag("ccmp", "which paper")
     stage: Literal[1, 2, 3] = flag(1, "probe, full or visibility")
-    preset: Literal["small", "paper"] | None = flag(None, "default: paper for a benchmark, else small")
-    checkpoint: Path | None = flag(None, "weights to start from (default: the stage before, in runs/)")
+    preset: Literal["small", "paper"] | None = flag(
+        None, "default: paper for a benchmark, else small"
+    )
+    checkpoint: Path | None = flag(
+        None, "weights to start from (default: the stage before, in runs/)"
+    )
     probe: bool = flag(True, "--no-probe starts stage 2 without stage 1 (Table 7)")
     val_data: tuple[Path, ...] = flag((), "scenes to validate on (default: a tenth of --data)")
 
@@ -67,7 +78,9 @@ def share(count: int, micro_batch: int, runtime: Runtime) -> list[range]:
     return [range(i, min(i + micro_batch, last)) for i in range(first, last, micro_batch)]
 
 
-def load(examples: Dataset[Batch], indices: Any, speed: SpeedConfig, runtime: Runtime) -> Iterator[Batch]:
+def load(
+    examples: Dataset[Batch], indices: Any, speed: SpeedConfig, runtime: Runtime
+) -> Iterator[Batch]:
     """indices: one range for each micro-batch."""
     workers = runtime.spare_cores() if speed.workers is None else speed.workers
     pin = runtime.device.type == "cuda"
@@ -75,7 +88,9 @@ def load(examples: Dataset[Batch], indices: Any, speed: SpeedConfig, runtime: Ru
         yield {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}
 
 
-def accumulate(network: nn.Module, batches: Iterator[Batch], count: int, weight: float, runtime: Runtime) -> dict[str, torch.Tensor]:
+def accumulate(
+    network: nn.Module, batches: Iterator[Batch], count: int, weight: float, runtime: Runtime
+) -> dict[str, torch.Tensor]:
     """Add up the gradients of `count` micro-batches. Returns the sums of the losses, weighted."""
     sums: dict[str, torch.Tensor] = {}
     for i in range(count):
@@ -84,12 +99,20 @@ def accumulate(network: nn.Module, batches: Iterator[Batch], count: int, weight:
             with runtime.autocast():
                 losses = network(next(batches))
             (losses["loss"].sum() * weight * runtime.world).backward()  # DDP divides by the ranks
-        sums = {key: sums.get(key, 0) + value.detach().sum() * weight for key, value in losses.items()}
+        sums = {
+            key: sums.get(key, 0) + value.detach().sum() * weight for key, value in losses.items()
+        }
     return sums
 
 
 @torch.no_grad()
-def validate(objective: CCMPObjective, examples: Dataset[Batch], count: int, speed: SpeedConfig, runtime: Runtime) -> tuple[dict[str, float], np.ndarray]:
+def validate(
+    objective: CCMPObjective,
+    examples: Dataset[Batch],
+    count: int,
+    speed: SpeedConfig,
+    runtime: Runtime,
+) -> tuple[dict[str, float], np.ndarray]:
     """The scores, and a picture of the first few examples."""
     rows: list[dict] = []
     for batch in load(examples, share(count, speed.micro_batch, runtime), speed, runtime):
@@ -100,11 +123,19 @@ def validate(objective: CCMPObjective, examples: Dataset[Batch], count: int, spe
     rows = [row for part in runtime.gather(rows) for row in part]
     pictures = [objective.preview(examples[i], row) for i, row in enumerate(rows[:PREVIEWS])]
     pictures += [np.full_like(pictures[0], 255)] * (len(pictures) % 2)
-    return objective.scores(rows), np.vstack([np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)])
+    return objective.scores(rows), np.vstack(
+        [np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)]
+    )
 
 
 def train(
-    objective: CCMPObjective, examples: Dataset[Batch], held_out: Dataset[Batch], cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, out: Path
+    objective: CCMPObjective,
+    examples: Dataset[Batch],
+    held_out: Dataset[Batch],
+    cfg: TrainConfig,
+    speed: SpeedConfig,
+    runtime: Runtime,
+    out: Path,
 ) -> None:
     state, chief = TrainingState(objective, cfg), runtime.rank == 0
     if (out / "state.safetensors").exists():
@@ -114,7 +145,9 @@ def train(
         raise Refusal(f"not every node sees {out}; put --out on a shared disk")
     network: nn.Module = objective
     if runtime.world > 1:
-        network = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+        network = DistributedDataParallel(
+            objective, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
 
     def record(line: dict[str, float]) -> None:
         state.log.append(line)
@@ -149,13 +182,20 @@ def train(
     steps, saved_at = range(state.step, cfg.steps), time.monotonic()
     indices = ([step * cfg.batch + i for i in part] for step in steps for part in mine)
     batches = load(examples, indices, speed, runtime)
-    for _ in (bar := tqdm(steps, initial=state.step, total=cfg.steps, unit="step", disable=None if chief else True)):
+    for _ in (
+        bar := tqdm(
+            steps, initial=state.step, total=cfg.steps, unit="step", disable=None if chief else True
+        )
+    ):
         sums = accumulate(network, batches, len(mine), weight, runtime)
         norm = nn.utils.clip_grad_norm_(state.weights.values(), cfg.clip or math.inf)
         parts = runtime.gather(torch.stack([*sums.values()]).tolist())
         losses = dict(zip(sums, np.sum(parts, axis=0).tolist(), strict=True))
         if not math.isfinite(losses["loss"] + norm.item()):
-            raise Refusal(f"the loss is not finite at step {state.step + 1}; the last good checkpoint stays in {out}; try a lower --lr")
+            raise Refusal(
+                f"the loss is not finite at step {state.step + 1}; the last good checkpoint "
+                f"stays in {out}; try a lower --lr"
+            )
         state.update(lr := learning_rate(state.step + 1, cfg))
         record({"step": state.step, "lr": lr, **losses})
         bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
@@ -168,7 +208,8 @@ def train(
 
     before = state.log[0][objective.chosen_by]
     verdict = "" if state.best > before else ", so training did not help"
-    runtime.say(f"{out / 'model.safetensors'}: {objective.chosen_by} {state.best:.3f}, from {before:.3f} at the start{verdict}")
+    scores = f"{objective.chosen_by} {state.best:.3f}, from {before:.3f} at the start"
+    runtime.say(f"{out / 'model.safetensors'}: {scores}{verdict}")
 
 
 def main() -> None:
@@ -190,7 +231,9 @@ def main() -> None:
         runtime.say(f"data: {', '.join(map(describe, training))}")
         runtime.say(f"validation: {', '.join(map(describe, validation))}")
         runtime.say(f"preset: {preset}, stage {flags.stage}\nweights: {weights}\ndevice: {runtime}")
-        examples = objective.examples([s.scenes for s in training], cfg.seed * 4 + flags.stage, True)
+        examples = objective.examples(
+            [s.scenes for s in training], cfg.seed * 4 + flags.stage, True
+        )
         held_out = objective.examples([s.scenes for s in validation], 0, False)
 
         settings = vars(flags) | vars(data) | vars(cfg) | objective.settings
@@ -202,7 +245,9 @@ def main() -> None:
             skipped = {k: v for split in training + validation for k, v in split.skipped.items()}
             if skipped and runtime.rank == 0:
                 write_json(out / "skipped.json", skipped)
-                runtime.say(f"the {len(skipped)} skipped scenes are listed in {out / 'skipped.json'}")
+                runtime.say(
+                    f"the {len(skipped)} skipped scenes are listed in {out / 'skipped.json'}"
+                )
             train(objective, examples, held_out, cfg, speed, runtime, out)
 
 

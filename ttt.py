@@ -32,7 +32,9 @@ def borrowed(model: nn.Module, part: nn.Module) -> Iterator[None]:
             p.requires_grad_(flag)
 
 
-def predict_with_ttt(model: CCMP, pair: Pair, query: Tensor, cfg: TTTConfig, runtime: Runtime) -> Prediction:
+def predict_with_ttt(
+    model: CCMP, pair: Pair, query: Tensor, cfg: TTTConfig, runtime: Runtime
+) -> Prediction:
     """query: (1, 1, H, W). Queries cannot share a batch, since each needs weights of its own."""
     backbone, grid = model.backbone, pair.target.grid
     fixed, tuned = backbone.blocks[: -cfg.ttt_layers], backbone.blocks[-cfg.ttt_layers :]
@@ -51,7 +53,9 @@ def predict_with_ttt(model: CCMP, pair: Pair, query: Tensor, cfg: TTTConfig, run
 
         for _ in range(cfg.ttt_steps):
             with torch.enable_grad():
-                loss = scaler.scale(cycle_loss(model, pair, query, predict().logits, cfg.cycle_dice))
+                loss = scaler.scale(
+                    cycle_loss(model, pair, query, predict().logits, cfg.cycle_dice)
+                )
             with torch.autocast(runtime.device.type, enabled=False):
                 loss.backward()
             scaler.step(optimizer)

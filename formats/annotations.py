@@ -77,7 +77,9 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
     print(f"indexing {paths[0]}{' and the rest' if paths[1:] else ''}, once", flush=True)
     folder.mkdir()
     takes: dict[str, Any] = {}
-    numbers = [np.zeros(0, np.int64)]  # for each track in turn: visible frames, offsets, known frames
+    numbers = [
+        np.zeros(0, np.int64)
+    ]  # for each track in turn: visible frames, offsets, known frames
     with open(folder / "masks.txt", "wb") as store:
 
         def add(masks: Masks, known: list[int]) -> list[int]:
@@ -105,14 +107,19 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
 def read_takes(paths: list[Path], parse: Callable[[Path], Parsed]) -> dict[str, Take]:
     """By uid."""
     folder = cached(f"annotations-1/{fingerprint(*paths)}", partial(build_index, paths, parse))
-    numbers, store = np.asarray(np.load(folder / "numbers.npy", mmap_mode="r")), folder / "masks.txt"
+    numbers, store = (
+        np.asarray(np.load(folder / "numbers.npy", mmap_mode="r")),
+        folder / "masks.txt",
+    )
     takes, place = {}, 0
     for uid, (name, scenario, objects) in read_json(folder / "takes.json").items():
         tracks: dict[str, dict[str, Track]] = {}
         for thing, cameras in objects.items():
             tracks[thing] = {}
             for camera, (n, labelled, *shape) in cameras.items():
-                visible, offsets, known = np.split(numbers[place : place + 2 * n + labelled], [n, 2 * n])
+                visible, offsets, known = np.split(
+                    numbers[place : place + 2 * n + labelled], [n, 2 * n]
+                )
                 place += 2 * n + labelled
                 mask = partial(read_mask, store, visible, offsets, name)
                 tracks[thing][camera] = Track(visible, known, mask, tuple(shape) or None)
@@ -120,7 +127,9 @@ def read_takes(paths: list[Path], parse: Callable[[Path], Parsed]) -> dict[str, 
     return takes
 
 
-def read_mask(store: Path, visible: np.ndarray, offsets: np.ndarray, take: str, frame: int) -> np.ndarray:
+def read_mask(
+    store: Path, visible: np.ndarray, offsets: np.ndarray, take: str, frame: int
+) -> np.ndarray:
     with open(store, "rb") as file:
         file.seek(offsets[np.searchsorted(visible, frame)])
         height, width, packing, text = file.readline().decode()[:-1].split(" ", 3)

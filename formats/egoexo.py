@@ -76,7 +76,9 @@ def read_download(root: Path, split: str, splits: Path | None) -> Split:
             else:
                 fault = "truncated" if present else "missing"
                 result.skipped[uid] = f"{fault}: {takes[uid].name}/{camera}.mp4"
-        (result.unread if uid in result.skipped else result.scenes).append(scene_of(uid, takes[uid], views))
+        (result.unread if uid in result.skipped else result.scenes).append(
+            scene_of(uid, takes[uid], views)
+        )
     return result
 
 
@@ -117,11 +119,15 @@ class ExtractedFrames:
             try:
                 image = Image.fromarray(self.video[frame])
             except (Refusal, IndexError) as error:
-                raise Unreadable(f"cannot read frame {frame} of {self.video.path}: {error}") from None
+                raise Unreadable(
+                    f"cannot read frame {frame} of {self.video.path}: {error}"
+                ) from None
             # Ego is halved to 704x704 and exo quartered to 960x540, without antialiasing.
             step = max(1, max(image.size) / (704 if is_ego(self.video.path.name) else 960))
             size = round(image.width / step), round(image.height / step)
-            image = image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
+            image = image.transform(
+                size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR
+            )
             write_image(path, np.asarray(image))
         return read_stored_frame(self.folder, frame)
 
@@ -150,7 +156,9 @@ def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
             if not (root / uid / camera / f"{last}.jpg").exists():
                 fault = "truncated" if (root / uid / camera / "0.jpg").exists() else "missing"
                 result.skipped[uid] = f"{fault}: {camera}/{last}.jpg"
-        (result.unread if uid in result.skipped else result.scenes).append(scene_of(uid, takes[uid], views))
+        (result.unread if uid in result.skipped else result.scenes).append(
+            scene_of(uid, takes[uid], views)
+        )
     return result
 
 

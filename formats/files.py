@@ -62,7 +62,9 @@ def listing(folder: Path) -> list[Path]:
 
 def file_name(text: str) -> str:
     """Users' text as one part of a path: what a file system would act on is percent-encoded."""
-    return re.sub(r'[\x00-\x1f%/\\:*?"<>|]|^\.', lambda m: quote(m[0], "").replace(".", "%2E"), text)
+    return re.sub(
+        r'[\x00-\x1f%/\\:*?"<>|]|^\.', lambda m: quote(m[0], "").replace(".", "%2E"), text
+    )
 
 
 def cache_folder() -> Path:

@@ -38,14 +38,15 @@ def read_scene(folder: Path) -> Scene:
 
     shown: dict[str, dict[int, list[int]]] = {}  # view -> frame -> the ids in it
     for name, masks in files.items():
-        shown[name] = {}
+        shown[name], fits = {}, None
         for frame, path in sorted(masks.items()):
             ids = read_ids(path)
-            if not shown[name] and ids.shape != (photo := views[name][frame]).shape[:2]:
+            if ids.shape != fits and ids.shape != (photo := views[name][frame]).shape[:2]:
                 raise Refusal(
                     f"mask {path} is {size_text(ids)} but its view as displayed is "
                     f"{size_text(photo)}; export it upright, at the view's size"
                 )
+            fits = ids.shape
             shown[name][frame] = object_ids(ids)
 
     tracks: dict[str, dict[str, Track]] = {}

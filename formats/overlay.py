@@ -9,7 +9,12 @@ QUERY, FOUND, TRUTH = (255, 200, 0), (0, 230, 255), (255, 60, 200)
 
 
 def overlay(
-    photo: np.ndarray, mask: np.ndarray, colour: tuple[int, int, int], height: int, truth: np.ndarray | None = None, caption: str = ""
+    photo: np.ndarray,
+    mask: np.ndarray,
+    colour: tuple[int, int, int],
+    height: int,
+    truth: np.ndarray | None = None,
+    caption: str = "",
 ) -> np.ndarray:
     """The photo at `height`, with the mask tinted and outlined, and any truth outlined."""
     size = min(max(1, round(photo.shape[1] * height / photo.shape[0])), 8 * height), height
@@ -21,14 +26,25 @@ def overlay(
         inside = cover > cover.max() // 2
         alpha = Image.fromarray(inside).convert("L")
         grown = np.asarray(alpha.filter(ImageFilter.BoxBlur(1 + height // 300))) > 0
-        image.paste(ink, mask=Image.fromarray(np.where(inside, 255 * tint, 255 * grown).astype(np.uint8)))
+        image.paste(
+            ink, mask=Image.fromarray(np.where(inside, 255 * tint, 255 * grown).astype(np.uint8))
+        )
         if (box := bounding_box(inside)) and max(box[2] - box[0], box[3] - box[1]) < height / 30:
             middle = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2  # too small to spot unaided
             ImageDraw.Draw(image).circle(middle, height / 20, outline=ink, width=2)
-    ImageDraw.Draw(image).text((8, 6), caption, "white", font_size=max(12, height // 22), stroke_width=2, stroke_fill="black")
+    ImageDraw.Draw(image).text(
+        (8, 6),
+        caption,
+        "white",
+        font_size=max(12, height // 22),
+        stroke_width=2,
+        stroke_fill="black",
+    )
     return np.asarray(image)
 
 
 def side_by_side(*pictures: np.ndarray) -> np.ndarray:
     """Pictures of one height, with a white gap between them."""
-    return np.hstack([np.pad(p, [(0, 0), (6, 0), (0, 0)], constant_values=255) for p in pictures])[:, 6:]
+    return np.hstack([np.pad(p, [(0, 0), (6, 0), (0, 0)], constant_values=255) for p in pictures])[
+        :, 6:
+    ]

@@ -30,11 +30,13 @@ def open_video(path: Path) -> InputContainer:
     try:
         container = av.open(str(path.resolve()), metadata_errors="ignore")
     except av.FFmpegError:
-        raise Refusal(f"{path} is cut short or is not a video: it has no index; copy it again") from None
+        raise Refusal(
+            f"{path} is cut short or is not a video: it has no index; copy it again"
+        ) from None
     if not container.streams.video:
         raise Refusal(f"{path} holds no video stream")
     stream = container.streams.video[0]
-    if any(entry.pos + entry.size > container.size for entry in stream.index_entries[-1:]):
+    if any(entry.pos + entry.size > path.stat().st_size for entry in stream.index_entries[-1:]):
         raise Refusal(
             f"{path} is cut short: its header promises {stream.frames} frames but the data ends "
             "early; copy it again"
@@ -58,9 +60,15 @@ class Video:
         shown, keyframes = [], []
         with open_video(self.path) as container:
             stream = container.streams.video[0]
-            unit = float(stream.time_base or 0)
+            unit, end, promised = float(stream.time_base or 0), 0.0, container.duration or 0
             try:
-                for packet in container.demux(stream):
+                for packet in container.demux():
+                    if packet.pts is not None:  # sound may outlast the pictures
+                        end = max(
+                            end, float((packet.pts + (packet.duration or 0)) * packet.time_base)
+                        )
+                    if packet.stream.index != stream.index:
+                        continue
                     if packet.pts is not None and packet.is_keyframe:
                         keyframes.append(packet.pts)
                     # A trimmed clip still holds the frames before the cut, marked to be discarded.
@@ -70,6 +78,10 @@ class Video:
                 raise Refusal(f"{self.path} is damaged ({error.strerror}); copy it again") from None
         if not shown:
             raise Refusal(f"{self.path} has no timed frames; export it as MP4")
+        if end < promised / av.time_base - 0.5:  # Matroska keeps its index at the lost end
+            raise Refusal(
+                f"{self.path} is cut short at {end:.1f} s of a longer video; copy it again"
+            )
         stamps = np.unique(shown)
         stamps = stamps[stamps >= keyframes[0]]  # earlier ones refer to pictures that were cut off
         index = {"frames": stamps, "keyframes": np.sort(keyframes), "unit": np.array(unit)}
@@ -147,7 +159,9 @@ def decoder_for(video: Video, process: int, thread: int) -> Decoder:
 
 
 @contextmanager
-def write_video(path: Path, fps: float, keyframe_every: int = 10) -> Iterator[Callable[[np.ndarray], None]]:
+def write_video(
+    path: Path, fps: float, keyframe_every: int = 10
+) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that appends one (H, W, 3) uint8 frame to an H.264 file."""
     with atomic(path) as partial, av.open(str(partial.resolve()), "w") as container:
         stream = container.add_stream(

@@ -1,4 +1,4 @@
-"""Load DINOv2, DINOv3 ViT and DINOv3 ConvNeXt: from transformers' folders, or Meta's DINOv3 files."""
+"""Load DINOv2, DINOv3 ViT and DINOv3 ConvNeXt, from transformers' folders or Meta's files."""
 
 from typing import Any
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -35,7 +34,9 @@ def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
     config.memory_attention_rope_feat_sizes = [size // 16] * 2
     model, report = network.from_pretrained(folder, config=config, output_loading_info=True)
     if report["missing_keys"]:
-        raise Refusal(f"{name} is of another architecture: {min(report['missing_keys'])} is missing")
+        raise Refusal(
+            f"{name} is of another architecture: {min(report['missing_keys'])} is missing"
+        )
     return model.eval().requires_grad_(False)
 
 
@@ -57,13 +58,11 @@ class Sam:
         embedding: list[Tensor],
         box: np.ndarray | None = None,
         points: np.ndarray | None = None,
-        logits: Tensor | None = None,
         several: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """Candidate masks as logits (K, SIZE / 4, SIZE / 4), and SAM's guess at each one's IoU.
 
-        box: x0, y0, x1, y1. points: (n, 2), on the object. Both are shares of the picture's sides.
-        logits: (h, w), a rough mask.
+        box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
         """
         prompts = {}
         if box is not None:
@@ -71,8 +70,6 @@ class Sam:
         if points is not None:
             prompts["input_points"] = torch.tensor(points * SIZE).float().view(1, 1, -1, 2)
             prompts["input_labels"] = torch.ones(1, 1, len(points), dtype=torch.int)
-        if logits is not None:
-            prompts["input_masks"] = F.interpolate(logits[None, None], SIZE // 4, mode="bilinear")
         prompts = {key: value.to(self.device) for key, value in prompts.items()}
         out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
         return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()

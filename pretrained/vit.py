@@ -88,7 +88,8 @@ class Embedding(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """(B, 3, H, W), normalised -> (B, N, D): the class token, registers, patches by row."""
-        x, prefix = self.patches(image).float(), self.cls  # (B, D, h, w), (1, 1, D)
+        x = self.patches(image).float()  # (B, D, h, w)
+        prefix: Tensor = self.cls
         if self.cfg.table:
             table = self.table[:, 1:].mT.unflatten(2, (self.cfg.table, -1))
             smooth = self.cfg.registers > 0  # only the models with registers were trained so

@@ -52,7 +52,8 @@ def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
         raise Refusal(f"{path} does not exist; check the path of the weights")
     try:
         with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}
+            keys = file.keys()
+            return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
     except SafetensorError:
         raise Refusal(f"{path} is cut short or is not a safetensors file; get it again") from None
 

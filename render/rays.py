@@ -109,7 +109,9 @@ def intersect(part: Part, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
     return np.min([np.where(ok & (t + skip > 0), t + skip, FAR) for t, ok in hits], axis=0)
 
 
-def trace(things: list[Thing], origin: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def trace(
+    things: list[Thing], origin: np.ndarray, rays: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """For each ray: the distance to the first part that it meets, and that part's number."""
     depth, which, number = np.full(rays.shape[1], FAR), np.zeros(rays.shape[1], np.int16), 0
     for thing in things:
@@ -138,7 +140,7 @@ def surface(part: Part, p: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
     if part.shape in ("cone", "cup"):
         side = np.stack([x, y, np.hypot(x, y) * float(1 - part.top) / 2])
         cap = abs(z) > 0.998
-        normal = np.where(cap, np.float32([[0], [0], [1]]), side)
+        normal = np.where(cap, np.array([[0], [0], [1]], np.float32), side)
         u, v = np.where(cap, 0, u), np.where(cap, 0.97, v)
     return unit(transform(np.linalg.inv(part.axes).T, normal)), u, v
 
@@ -169,7 +171,9 @@ def shade(
         centre, radius = thing.ball()
         towards = centre.astype(np.float32)[:, None] - points
         squared = (towards * towards).sum(axis=0) + 1e-9
-        hidden = (normal * towards).sum(axis=0).clip(0) * 0.35 * radius**2 / (squared * np.sqrt(squared))
+        hidden = (
+            (normal * towards).sum(axis=0).clip(0) * 0.35 * radius**2 / (squared * np.sqrt(squared))
+        )
         ambient *= 1 - hidden.clip(0, 0.6) * (ids != thing.id)
     return np.sqrt(colour * (ambient + 0.6 * direct) + 0.3 * gloss), ids
 
@@ -184,8 +188,8 @@ def photograph(
 
     # Smooth the edges with three more rays, only where neighbouring pixels differ.
     picture = colour.reshape(3, *shape)
-    edges = np.flatnonzero(sum(abs(g) for g in np.gradient(picture, axis=(1, 2))).max(axis=0) > 0.04)
-    dx, dy = np.float32([[-0.38, 0.1, 0.28], [-0.1, 0.38, -0.28]])[..., None]
+    edges = np.flatnonzero(np.abs(np.gradient(picture, axis=(1, 2))).sum(axis=0).max(axis=0) > 0.04)
+    dx, dy = np.array([[-0.38, 0.1, 0.28], [-0.1, 0.38, -0.28]], np.float32)[..., None]
     rays = camera.rays((x[edges] + dx).ravel(), (y[edges] + dy).ravel())
     extra = shade(things, textures, lamp, camera.eye, rays)[0].reshape(3, 3, -1)
     colour[:, edges] = (colour[:, edges] + extra.sum(axis=1)) / 4

@@ -30,7 +30,9 @@ class World:
         self.lamp = rng.uniform([-1.2, -1.2, 2.3], [1.2, 1.2, 2.8])
         self.shirt = self.texture(rng.choice(["plain", "stripes"]), any_colour(rng))
         self.trousers = self.texture("plain", hsv(0.6, 0.4, rng.uniform(0.2, 0.5)))
-        self.skin = self.texture("plain", hsv(0.06, rng.uniform(0.3, 0.55), rng.uniform(0.45, 0.95)))
+        self.skin = self.texture(
+            "plain", hsv(0.06, rng.uniform(0.3, 0.55), rng.uniform(0.45, 0.95))
+        )
         self.phases, self.rates = rng.uniform(0, 2 * np.pi, 6), rng.uniform(0.6, 1.2, 6)
         bearing = rng.uniform(0, 2 * np.pi)
         self.exo = Camera(
@@ -50,12 +52,21 @@ class World:
 
     def furnish(self) -> list[Thing]:
         rng, (x, y, z) = self.rng, TABLE
-        walls = self.texture("posters", hsv(rng.random(), 0.12, rng.uniform(0.7, 0.95)), (60, 50, 45))
+        walls = self.texture(
+            "posters", hsv(rng.random(), 0.12, rng.uniform(0.7, 0.95)), (60, 50, 45)
+        )
         hue, value = rng.random(), rng.uniform(0.4, 0.8)
         floor = self.texture("tiles", hsv(hue, 0.12, value), hsv(hue, 0.16, value * 0.85))
-        wood = self.texture("wood", hsv(rng.uniform(0.06, 0.11), *rng.uniform([0.3, 0.55], [0.6, 0.92])))
-        cloth = self.texture(rng.choice(["plain", "tiles"]), hsv(hue, 0.04, 0.92), hsv(hue, 0.2, 0.85))
-        room = [solid("box", (0, 0, 1.4), (3, 3, 1.6), walls), solid("box", (0, 0, -1), (3, 3, 1), floor)]
+        wood = self.texture(
+            "wood", hsv(rng.uniform(0.06, 0.11), *rng.uniform([0.3, 0.55], [0.6, 0.92]))
+        )
+        cloth = self.texture(
+            rng.choice(["plain", "tiles"]), hsv(hue, 0.04, 0.92), hsv(hue, 0.2, 0.85)
+        )
+        room = [
+            solid("box", (0, 0, 1.4), (3, 3, 1.6), walls),
+            solid("box", (0, 0, -1), (3, 3, 1), floor),
+        ]
         top = solid("box", (0, 0, z - 0.02), (x, y, 0.02), wood if rng.random() < 0.65 else cloth)
         things = [Thing(room), Thing([top])]
         for corner in [(-x, -y), (-x, y), (x, -y), (x, y)]:
@@ -69,10 +80,11 @@ class World:
         return things
 
     def lay_table(self) -> list[tuple[list[Part], float, np.ndarray]]:
-        """Each object's parts, heading and place. A look-alike repeats a shape in another finish."""
+        """Each object's parts, heading and place. Look-alikes share a shape, not a finish."""
         rng = self.rng
         spots = [(x, y) for x in (-0.39, -0.13, 0.13, 0.39) for y in (-0.24, 0, 0.24)]
-        objects, designs = [], []
+        objects = []
+        designs: list[tuple[str, np.ndarray, str, Colour]] = []
         for number, spot in enumerate(rng.permutation(spots)[: rng.integers(6, 11)]):
             kind, pattern = rng.choice(list(PROPS)), rng.choice(PATTERNS)
             stretch, colour = rng.uniform(0.85, 1.15, 3) * rng.uniform(0.85, 1.35), any_colour(rng)
@@ -103,19 +115,27 @@ class World:
             if number == self.carried:  # up, then away to the person's side, and back
                 place = place + UP * 0.16 * min(1, 5 * lift) + lift * (0.55 * side + 0.3 * out)
                 heading, hand = heading + 2 * lift, place + 0.08 * unit(out + side) + 0.05 * UP
-            things.append(Thing([part.moved(turn_about_z(heading), place) for part in parts], number + 1))
+            things.append(
+                Thing([part.moved(turn_about_z(heading), place) for part in parts], number + 1)
+            )
 
         shoulder = feet + 0.17 * side + 1.1 * UP
         hand = hand + max(0.0, -reach) * (0.16 * UP - 0.25 * side)  # an idle hand hovers
         elbow = (shoulder + hand) / 2 + 0.07 * side - 0.02 * UP
         arm = [limb(shoulder, elbow, 0.045, self.shirt), limb(elbow, hand, 0.03, self.skin)]
-        arm += [solid("ball", elbow, [0.036] * 3, self.shirt), solid("ball", hand, (0.042, 0.042, 0.028), self.skin)]
+        arm += [
+            solid("ball", elbow, [0.036] * 3, self.shirt),
+            solid("ball", hand, (0.042, 0.042, 0.028), self.skin),
+        ]
         body = [
             solid("ball", (0.04, 0, 0.97), (0.12, 0.2, 0.27), self.shirt),
             solid("ball", (0, 0.17, 1.1), [0.055] * 3, self.shirt),
             solid("ball", (0.02, -0.2, 0.93), (0.045, 0.045, 0.22), self.shirt),
             solid("ball", (0, 0, 1.32), (0.09, 0.085, 0.105), self.skin),
-            *[solid("cone", (0.04, y, 0.42), (0.05, 0.05, 0.42), self.trousers, 1.6) for y in (-0.08, 0.08)],
+            *[
+                solid("cone", (0.04, y, 0.42), (0.05, 0.05, 0.42), self.trousers, 1.6)
+                for y in (-0.08, 0.08)
+            ],
         ]
         things += [Thing(arm), Thing([part.moved(turn_about_z(angle), feet) for part in body])]
 

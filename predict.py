@@ -1,0 +1,129 @@
+"""Mark an object in one photo; get its mask in another.
+
+python predict.py                                              a rendered pair
+python predict.py --source a.jpg --mask a.png --target b.jpg   or --box X0,Y0,X1,Y1 or --point X,Y
+
+Writes mask.png, overlay.png and result.json.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from config import DeviceConfig, MatchConfig, OutputConfig, TTTConfig
+from errors import Refusal, run_script
+from flags import flag, override, parse
+from formats.files import write_json
+from formats.images import read_ids, read_photo, read_query, size_text, write_image
+from formats.overlay import FOUND, QUERY, overlay, side_by_side
+from formats.record import direction
+from match import Matcher
+from render.dataset import built_in, scene_name
+from runs import open_run
+from runtime import start
+from sharpen import mask_from_box, mask_from_point
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What to find, and where"""
+
+    source: Path | None = flag(None, "the photo in which you mark the object")
+    target: Path | None = flag(None, "the photo to search")
+    mask: Path | None = flag(None, "the object's mask in the source")
+    object: int | None = flag(None, "which id of the mask, if it holds several", least=1)
+    box: str | None = flag(None, "X0,Y0,X1,Y1 round the object, in pixels from the top left")
+    point: str | None = flag(None, "X,Y on the object")
+    method: Literal["ccmp"] = flag("ccmp", "how to find the object")
+    visible_above: float = flag(0.5, "below this confidence the mask is written empty", most=1)
+
+
+def with_demo(flags: Flags) -> Flags:
+    """With no inputs: the largest object of a rendered ego view, to be found in the exo view."""
+    if flags.source or flags.target or flags.mask or flags.box or flags.point:
+        return flags
+    scene = built_in("demo") / scene_name(0, 0)
+    mask, source, target = scene / "masks/ego.png", scene / "views/ego.jpg", scene / "views/exo.jpg"
+    largest = int(np.bincount(read_ids(mask).ravel())[1:].argmax()) + 1
+    return replace(flags, source=source, mask=mask, target=target, object=flags.object or largest)
+
+
+def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
+    """form: X,Y or X0,Y0,X1,Y1. Returns them as (n, 2)."""
+    try:
+        points = np.array(text.split(","), float).reshape(form.count("X"), 2)
+    except ValueError:
+        raise Refusal(f"expected {form} in pixels, not {text}") from None
+    inside = points.clip(0, photo.shape[1::-1])  # a box may overhang the edge
+    if not (np.ptp(inside, axis=0).min() >= 1 if len(points) == 2 else (inside == points).all()):
+        raise Refusal(
+            f"{text} marks nothing in the {size_text(photo)} source; give {form} in pixels"
+        )
+    return np.sort(inside, axis=0)
+
+
+@torch.no_grad()
+def read_marked(flags: Flags, photo: np.ndarray, matcher: Matcher) -> np.ndarray:
+    """The query as a mask. SAM 2 makes one of a box or a point."""
+    if flags.mask:
+        return read_query(flags.mask, photo, flags.object)
+    points = coordinates(
+        flags.box or flags.point or "", "X0,Y0,X1,Y1" if flags.box else "X,Y", photo
+    )
+    with matcher.runtime.autocast():
+        query = (mask_from_box if flags.box else mask_from_point)(matcher.sam, photo, points)
+    if not query.any():
+        raise Refusal(f"SAM 2 found no object at {flags.box or flags.point}; give --mask instead")
+    return query
+
+
+def main() -> None:
+    typed = parse(__doc__, Flags, MatchConfig, TTTConfig, OutputConfig, DeviceConfig)
+    flags, cfg = with_demo(override(Flags(), typed)), override(MatchConfig(), typed)
+    if (
+        not flags.source
+        or not flags.target
+        or sum(map(bool, (flags.mask, flags.box, flags.point))) != 1
+    ):
+        raise Refusal("give --source, --target and one of --mask, --box and --point")
+    if flags.object and not flags.mask:
+        raise Refusal("--object chooses an id of --mask; leave it out with --box or --point")
+    source, target = read_photo(flags.source), read_photo(flags.target)
+
+    with start(override(DeviceConfig(), typed)) as runtime:
+        matcher = Matcher(cfg, runtime, typed)
+        query = read_marked(flags, source, matcher)
+        print(f"data: {flags.source} to {flags.target}\nmethod: {matcher}")
+        task = direction(flags.source.stem, flags.target.stem)
+        [(mask, confidence)] = matcher(
+            matcher.picture(source), [query], matcher.picture(target), task
+        )
+
+    visible = confidence >= flags.visible_above and bool(mask.any())
+    mask = mask if visible else np.zeros_like(mask)
+    verdict = f"{'found' if visible else 'not visible'}, confidence {confidence:.2f}"
+    picture = side_by_side(
+        overlay(source, query, QUERY, 540, caption="query"),
+        overlay(target, mask, FOUND, 540, caption=verdict),
+    )
+    outputs, inputs = (
+        ["mask.png", "overlay.png", "result.json"],
+        [flags.source, flags.target, flags.mask],
+    )
+    with open_run(
+        override(OutputConfig(), typed), "predict-ccmp", vars(flags) | vars(cfg), outputs, inputs
+    ) as out:
+        write_image(out / "mask.png", mask)
+        write_image(out / "overlay.png", picture)
+        write_json(
+            out / "result.json",
+            {"visible": visible, "confidence": confidence, "query_area": int(query.sum())},
+        )
+    print(f"{verdict}; the picture is {out / 'overlay.png'}")
+
+
+if __name__ == "__main__":
+    run_script(main)

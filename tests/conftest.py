@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from pretrained.weights import read_pth
+from render.dataset import SceneConfig, write_scenes
+
+ROOT = Path(__file__).parent.parent
+VECTORS, USER_FILES = ROOT / "tests/vectors", ROOT / "tests/user-files"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["CROSSVIEW_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def randomised(model):
+    """Biases start at 0, norms at 1 and scales near 0, which would hide mistakes."""
+    for p in model.parameters():
+        p.data += torch.randn_like(p) * (0.3 if p.ndim == 1 else 0.05)
+    return model.eval()
+
+
+@pytest.fixture(scope="session")
+def tiny_dino(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("dino")
+    config = transformers.Dinov2Config(
+        hidden_size=32, num_hidden_layers=4, num_attention_heads=2, image_size=56
+    )
+    randomised(transformers.Dinov2Model(config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    write_scenes(folder, SceneConfig(count=4))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("videos")
+    write_scenes(folder, SceneConfig(seed=1, count=2, frames=4, fps=0.7))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def release_state():
+    return read_pth(VECTORS / "tiny_container.pth")["encoder"]
+
+
+@pytest.fixture(scope="session")
+def inputs():
+    """The three samples of the reference vectors: source, query, target, mask, visible."""
+    t = load_file(VECTORS / "tiny_inputs.safetensors")
+    source, target = t["source_image"] / 255, t["target_image"] / 255
+    return source, t["source_mask"].float(), target, t["target_mask"].float(), t["visible"]
+
+
+def run(script, *flags):
+    """A script's main(), in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [script, *map(str, flags)])
+        import_module(script).main()
+
+
+def command(script, *flags, processes=1):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+    return [
+        sys.executable,
+        *torchrun * (processes > 1),
+        str(ROOT / f"{script}.py"),
+        *map(str, flags),
+    ]
+
+
+def launch(script, *flags, processes=1, **environment):
+    """A script as a user runs it."""
+    line = command(script, *flags, processes=processes)
+    return subprocess.run(
+        line, capture_output=True, text=True, timeout=300, env=os.environ | environment
+    )

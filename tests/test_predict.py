@@ -1,0 +1,149 @@
+"""predict.py and evaluate.py on photos, with the shipped model and the real SAM 2."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import USER_FILES, VECTORS, launch, run
+from PIL import Image
+from safetensors.torch import load_file
+
+import metrics
+from config import MatchConfig
+from errors import Refusal
+from formats.images import bounding_box, read_ids, write_image
+from match import Matcher
+from render.dataset import built_in
+from runtime import Runtime
+
+MUG, PLAIN = USER_FILES / "masks/binary_0_255.png", USER_FILES / "photos/plain.jpg"
+RELEASE = [
+    "--checkpoint",
+    VECTORS / "tiny_container.pth",
+    "--size",
+    128,
+    "--no-refine",
+    "--visible-above",
+    0,
+]
+
+
+def predict(*flags):
+    run("predict", *flags, "--out", "out", "--overwrite")
+    mask = np.array(Image.open("out/mask.png"))
+    assert set(np.unique(mask)) <= {0, 255}
+    return mask > 0, json.loads(Path("out/result.json").read_text())
+
+
+def iou(a, b):
+    return metrics.iou(*metrics.overlap(a, b))
+
+
+def test_the_demo_finds_the_right_object():
+    mask, result = predict()
+    ego, exo = (
+        read_ids(next(built_in("demo").glob(f"*/masks/{view}.png"))) for view in ("ego", "exo")
+    )
+    asked = np.bincount(ego[ego > 0]).argmax()
+    assert (
+        result["visible"]
+        and result["query_area"] == (ego == asked).sum()
+        and iou(mask, exo == asked) > 0.8
+    )
+
+
+@pytest.mark.parametrize(
+    "query", [["--mask", MUG], ["--box", "70,60,210,180"], ["--point", "120,120"]]
+)
+def test_a_mask_a_box_and_a_point_all_find_the_mug_in_a_turned_photo(query):
+    mask, result = predict(
+        "--source", PLAIN, *query, "--target", USER_FILES / "photos/exif_6.jpg", "--size", 224
+    )
+    assert iou(mask, read_ids(MUG) > 0) > 0.85 and result["query_area"] == pytest.approx(
+        10505, rel=0.15
+    )
+
+
+def test_not_visible_is_an_answer():
+    write_image(Path("lawn.png"), np.full((100, 150, 3), (60, 140, 70), np.uint8))
+    mask, result = predict("--source", PLAIN, "--mask", MUG, "--target", "lawn.png", "--no-refine")
+    assert (
+        mask.shape == (100, 150)
+        and not mask.any()
+        and not result["visible"]
+        and result["confidence"] < 0.5
+    )
+
+
+def write_sample(inputs, i):
+    for name, tensor in zip(["source", "mask", "target"], inputs, strict=False):
+        pixels = (tensor[i] * 255).round().byte().permute(1, 2, 0).squeeze().numpy()
+        write_image(Path(f"{name}.png"), pixels)
+    return ["--source", "source.png", "--mask", "mask.png", "--target", "target.png", *RELEASE]
+
+
+@pytest.mark.parametrize("i", [0, 1])
+def test_the_authors_checkpoint_gives_the_releases_answers(inputs, i):
+    mask, result = predict(*write_sample(inputs, i))
+    expected = load_file(VECTORS / "tiny_expected_rope_bf16.safetensors")
+    logits = expected["mask_logits"][i, 0].numpy()
+    assert np.array_equal(mask[abs(logits) > 5e-3], (logits > 0)[abs(logits) > 5e-3])
+    assert result["confidence"] == pytest.approx(
+        expected["visibility_logit"][i].sigmoid().item(), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("checkpoint", [None, VECTORS / "tiny_container.pth"])
+def test_a_tiny_query_is_lost_only_to_reproduce_the_release(checkpoint):
+    photo = np.random.default_rng(0).integers(0, 255, (900, 1200, 3), np.uint8)
+    dots = [np.zeros((900, 1200), bool) for _ in range(2)]
+    dots[0][3, 3] = dots[1][601, 901] = True
+    for as_published in (False, True):
+        matcher = Matcher(
+            MatchConfig(checkpoint, 128, refine=False), Runtime(), as_published=as_published
+        )
+        first, second = matcher(picture := matcher.picture(photo), dots, picture)
+        assert (first.confidence == second.confidence) == bool(checkpoint and as_published)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--mask", USER_FILES / "masks/empty.png"], "is empty"),
+        (["--mask", MUG, "--point", "1,1"], "one of"),
+        (["--box", "1,2,3"], "expected X0,Y0,X1,Y1"),
+        (["--point", "400,10"], "320x240"),
+        (["--box", "0.1,0.2,0.5,0.6"], "in pixels"),
+        (["--mask", MUG, "--target", USER_FILES / "photos/truncated.jpg"], "cut short"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(flags, cause):
+    with pytest.raises(Refusal, match=cause):
+        predict("--source", PLAIN, "--target", PLAIN, *flags)
+    assert not Path("out").exists()
+
+
+def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos):
+    flags = ["--size", 224, "--no-refine", "--precision", "fp32"]
+    run("evaluate", "--data", photos, *flags, "--out", "one", "--save-masks")
+    done = launch("evaluate", "--data", photos, *flags, "--out", "two", processes=2)
+    assert done.returncode == 0, done.stderr
+    one, two = (json.loads(Path(f"{name}/metrics.json").read_text()) for name in ("one", "two"))
+    ious = []
+    for path in sorted(Path("one/masks").glob("*/ego-exo-*.png")):
+        scene, chosen = photos / path.parent.name, int(path.stem.split("-")[2])
+        if bounding_box(truth := read_ids(scene / "masks/exo.png") == chosen):
+            ious.append(iou(truth, read_ids(path) > 0))
+    assert one["ego-exo"]["iou"] == pytest.approx(np.mean(ious)) and np.mean(ious) > 0.4
+    assert two["all"]["iou"] == pytest.approx(one["all"]["iou"], abs=1e-4)
+    source = [
+        "--source",
+        scene / "views/ego.jpg",
+        "--mask",
+        scene / "masks/ego.png",
+        "--object",
+        chosen,
+    ]
+    mask, _ = predict(*source, "--target", scene / "views/exo.jpg", *flags, "--visible-above", 0)
+    assert iou(mask, read_ids(path) > 0) > 0.995

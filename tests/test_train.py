@@ -1,0 +1,196 @@
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import command, launch, run
+from safetensors.torch import load_file
+
+import checkpoint
+import train
+from config import TrainConfig
+from errors import Refusal
+from runtime import Runtime
+from state import TrainingState
+
+
+@pytest.fixture
+def tiny(tiny_dino, photos):
+    model = ["--backbone", tiny_dino, "--condition-block", 2, "--size", 56, "--precision", "fp32"]
+    return [
+        *model,
+        "--data",
+        photos,
+        "--batch",
+        3,
+        "--val-count",
+        3,
+        "--steps",
+        4,
+        "--val-every",
+        2,
+        "--no-half",
+    ]
+
+
+def results(folder):
+    return [load_file(f"{folder}/{name}.safetensors") for name in ("state", "model")]
+
+
+def log(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def test_each_stage_starts_from_the_last_and_changes_only_its_own_weights(tiny, capsys):
+    for stage in (1, 2, 3):
+        run("train", *tiny, "--stage", stage)
+    assert "from stage 2" in capsys.readouterr().out
+    one, two, three = (results(f"runs/train-ccmp-stage{stage}")[1] for stage in (1, 2, 3))
+
+    def changed(before, after):
+        return {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
+
+    assert changed(one, two) == {
+        "backbone",
+        "projector",
+        "cue_projector",
+        "mask_head",
+        "visibility_head",
+    }
+    assert changed(two, three) == {"visibility_head"}
+    assert {"curves.png", "preview.png"} < {
+        path.name for path in Path("runs/train-ccmp-stage3").iterdir()
+    }
+
+
+def test_the_small_preset_falls_back_on_the_shipped_model_and_the_paper_preset_refuses(
+    photos, capsys
+):
+    flags = [
+        "--stage",
+        2,
+        "--data",
+        photos,
+        "--size",
+        56,
+        "--steps",
+        1,
+        "--batch",
+        1,
+        "--val-count",
+        1,
+    ]
+    run("train", *flags)
+    assert "weights: the shipped small model" in capsys.readouterr().out
+    with pytest.raises(Refusal, match="starts from stage 1"):
+        run("train", *flags, "--preset", "paper")
+
+
+@pytest.mark.parametrize(("stage", "fatal_write"), [(1, 1), (1, 3), (2, 2), (2, 5), (3, 4)])
+def test_a_run_killed_while_saving_resumes_to_the_same_bits(tiny, monkeypatch, stage, fatal_write):
+    run("train", *tiny, "--steps", 1, "--out", "start")
+    flags = [*tiny, "--stage", stage, "--checkpoint", "start", "--save-seconds", 0]
+    run("train", *flags, "--out", "whole")
+    save_file, writes = checkpoint.save_file, []
+
+    def killed_halfway(tensors, path, metadata):
+        writes.append(save_file(tensors, path, metadata))
+        if len(writes) == fatal_write:
+            path.write_bytes(path.read_bytes()[:999])
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoint, "save_file", killed_halfway)
+    with pytest.raises(KeyboardInterrupt):
+        run("train", *flags, "--out", "broken")
+    run("train", *flags, "--out", "broken")
+    torch.testing.assert_close(results("broken"), results("whole"), atol=0, rtol=0)
+    assert log("broken") == log("whole")
+
+
+def test_a_really_killed_run_resumes_and_no_second_process_joins_a_live_one(tiny):
+    flags = [*tiny, "--steps", 60, "--val-every", 30, "--save-seconds", 0]
+    run("train", *flags, "--out", "whole")
+    with subprocess.Popen(command("train", *flags, "--out", "broken")) as process:
+        while not Path("broken/state.safetensors").exists() and process.poll() is None:
+            time.sleep(0.02)
+        with pytest.raises(Refusal, match="another process"):
+            run("train", *flags, "--out", "broken")
+        process.kill()
+    run("train", *flags, "--out", "broken")
+    torch.testing.assert_close(results("broken"), results("whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_two_processes_agree_with_one(tiny, batch):
+    flags = [*tiny, "--stage", 2, "--no-probe", "--batch", batch]
+    run("train", *flags, "--out", "one")
+    done = launch("train", *flags, "--micro-batch", 2, "--out", "two", processes=2)
+    assert done.returncode == 0, done.stderr
+    for one, two in zip(log("one"), log("two"), strict=True):
+        assert two == pytest.approx(one, rel=1e-3, abs=1e-4)
+    # Adam would hide a gradient of the wrong scale from the weights, but not from its moments.
+    one, two = (
+        {k: v for k, v in results(name)[0].items() if k.startswith("exp_avg/")}
+        for name in ("one", "two")
+    )
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("count", "world"), [(256, 8), (8, 3), (2, 8)])
+def test_the_ranks_share_a_batch_exactly(count, world):
+    parts = [
+        p for rank in range(world) for p in train.share(count, 2, Runtime(rank=rank, world=world))
+    ]
+    assert [i for part in parts for i in part] == list(range(count)) and max(map(len, parts)) <= 2
+
+
+def test_the_schedule_warms_up_then_falls_to_its_floor():
+    rates = [train.learning_rate(step, TrainConfig()) for step in range(1, 4001)]
+    assert [rates[i] for i in (0, 99, 199, -1)] == pytest.approx([5e-6, 5e-4, 1e-3, 1e-4])
+    assert rates[199:] == sorted(rates[199:], reverse=True)
+
+
+def test_the_average_lags_the_weights_and_swaps_back():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    state, seen = TrainingState(layer, TrainConfig(ema=0.05)), []
+    for _ in range(2):
+        layer.weight.sum().backward()
+        state.update(lr=1.0)
+        seen.append(layer.weight.item())
+    with state.averaged():
+        assert layer.weight.item() == pytest.approx(0.05 * seen[0] + 0.95 * seen[1])
+    assert layer.weight.item() == seen[1]
+
+
+def test_the_best_validation_is_kept_and_outlives_a_loss_that_is_not_finite(tiny, monkeypatch):
+    scores, forward = iter([0.1, 0.5, 0.3]), train.CCMPObjective.forward
+    monkeypatch.setattr(train.CCMPObjective, "scores", lambda *_: {"val_iou": next(scores)})
+    scales = iter([1, 1, 1, 1, float("nan")])
+    monkeypatch.setattr(
+        train.CCMPObjective, "forward", lambda *a: {"loss": forward(*a)["loss"] * next(scales)}
+    )
+    with pytest.raises(Refusal, match="not finite at step 5"):
+        run("train", *tiny, "--steps", 9, "--out", "out")
+    state, facts = checkpoint.read_tensors(Path("out/model.safetensors"), "ccmp")
+    assert facts["step"] == 2 and all(value.isfinite().all() for value in state.values())
+
+
+def test_each_ablation_is_one_flag_that_changes_the_run(tiny, videos):
+    ablations = [
+        "",
+        "--cycle-weight=0",
+        "--aux-weight=0",
+        "--cycle-dice=5",
+        "--dice-weight=0",
+        "--head=cosine",
+        "--no-cue",
+        "--no-same-view",
+        "--no-relaxed",
+    ]
+    flags, losses = [*tiny, "--data", videos, "--steps", 1, "--batch", 8, "--val-count", 1], set()
+    for i, ablation in enumerate(ablations):
+        run("train", *flags, *ablation.split(), "--out", i)
+        losses.add(log(str(i))[1]["loss"])
+    assert len(losses) == len(ablations)
