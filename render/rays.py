@@ -132,6 +132,7 @@ def trace(
 def surface(part: Part, p: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Normals (3, N) and texture coordinates u, v in [-1, 1], at points in the part's own frame."""
     x, y, z = p
+    u: np.ndarray
     if part.shape == "box":
         face = abs(p) == abs(p).max(axis=0)
         normal, u, v = p * face, np.where(face[0], y, x), np.where(face[2], y, z)
@@ -141,7 +142,7 @@ def surface(part: Part, p: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
         side = np.stack([x, y, np.hypot(x, y) * float(1 - part.top) / 2])
         cap = abs(z) > 0.998
         normal = np.where(cap, np.array([[0], [0], [1]], np.float32), side)
-        u, v = np.where(cap, 0, u), np.where(cap, 0.97, v)
+        u, v = u * ~cap, np.where(cap, 0.97, v)
     return unit(transform(np.linalg.inv(part.axes).T, normal)), u, v
 
 

@@ -14,6 +14,7 @@ from render.dataset import SceneConfig, write_scenes
 
 ROOT = Path(__file__).parent.parent
 VECTORS, USER_FILES = ROOT / "tests/vectors", ROOT / "tests/user-files"
+EXACT = ["--device", "cpu", "--precision", "fp32"]  # for runs that are compared with each other
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import VECTORS, launch, run
+from conftest import EXACT, VECTORS, launch, run
 from miniatures import dump, write_benchmarks
 
 import evaluate
@@ -231,7 +231,7 @@ def test_a_damaged_mask_costs_only_its_own_frame(root, tmp_path):
 
 
 def test_a_killed_evaluation_resumes_on_two_processes_to_the_same_files(root, monkeypatch):
-    flags = ["--data", root / "download", *TINY, "--precision", "fp32"]
+    flags = ["--data", root / "download", *TINY, *EXACT]
     run("evaluate", *flags, "--out", "whole")
     predict_instant, calls = evaluate.predict_instant, []
 

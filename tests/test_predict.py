@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import USER_FILES, VECTORS, launch, run
+from conftest import EXACT, USER_FILES, VECTORS, launch, run
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -125,7 +125,7 @@ def test_bad_input_is_refused_before_anything_is_written(flags, cause):
 
 
 def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos):
-    flags = ["--size", 224, "--no-refine", "--precision", "fp32"]
+    flags = ["--size", 224, "--no-refine", *EXACT]
     run("evaluate", "--data", photos, *flags, "--out", "one", "--save-masks")
     done = launch("evaluate", "--data", photos, *flags, "--out", "two", processes=2)
     assert done.returncode == 0, done.stderr

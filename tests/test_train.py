@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import command, launch, run
+from conftest import EXACT, command, launch, run
 from safetensors.torch import load_file
 
 import checkpoint
@@ -18,7 +18,7 @@ from state import TrainingState
 
 @pytest.fixture
 def tiny(tiny_dino, photos):
-    model = ["--backbone", tiny_dino, "--condition-block", 2, "--size", 56, "--precision", "fp32"]
+    model = ["--backbone", tiny_dino, "--condition-block", 2, "--size", 56, *EXACT]
     return [
         *model,
         "--data",
