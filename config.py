@@ -9,6 +9,8 @@ from typing import Literal
 
 from flags import Typed, flag
 
+Method = Literal["ccmp", "joint", "match-then-track", "track-then-match"]
+
 SHIPPED = Path(__file__).resolve().parent / "checkpoints"
 DINOV3_VIT = "facebook/dinov3-vitl16-pretrain-lvd1689m"
 DINOV3_CONVNEXT = "facebook/dinov3-convnext-large-pretrain-lvd1689m"
@@ -136,6 +138,9 @@ class MatchConfig:
     ttt: bool = flag(False, "adapt to each pair before predicting")
     refine: bool = flag(True, "sharpen masks with SAM 2; off by default on the benchmarks")
     sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
+    visible_above: float = flag(
+        0.5, "an object counts as not visible below this confidence", most=1
+    )
     backbone: str | None = flag(None, "where a small checkpoint's frozen ViT is, if it has moved")
 
 
@@ -172,7 +177,7 @@ CCMP_PRESETS: dict[tuple[str, int], Typed] = {
     ("paper", 2): {"steps": 40_000, "lr": 1e-5},
     ("paper", 3): {"steps": 6000, "absent": 0.5},
     ("small", 1): SMALL,
-    ("small", 2): SMALL | {"lr": 1e-4},
+    ("small", 2): SMALL | {"lr": 2e-5},
     ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.3, "steps": 100},
 }
 # Ten epochs of 44,102 pairs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.

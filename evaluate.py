@@ -2,16 +2,14 @@
 
 python evaluate.py [--ttt] [--data DIR] [--checkpoint FILE]
 torchrun --nproc_per_node=8 evaluate.py --ttt --data EGOEXO --checkpoint best_test_miou.pth
+python evaluate.py --method joint --method match-then-track --method track-then-match
 python evaluate.py --score submission.json --truth correspondence-gt.json
 
 A killed run resumes when the same command is typed again, on any number of processes.
 """
 
-import json
-import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -19,15 +17,18 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-from config import DataConfig, DeviceConfig, MatchConfig, OutputConfig, TTTConfig
-from errors import Refusal, Unreadable, run_script
+from config import DataConfig, DeviceConfig, MatchConfig, Method, OutputConfig, TTTConfig
+from errors import Refusal, run_script
+from evaluate_videos import check_tasks, evaluate_videos
 from flags import Typed, flag, override, parse
 from formats import egoexo, rle, submission
 from formats.files import file_name, fingerprint, read_json, remove, write_json
 from formats.images import write_image
 from formats.record import Query, Scene, Split, direction
 from match import Matcher
+from progress import Jobs, work_through
 from report import draw_report
+from routes import Tracker
 from runs import open_run
 from runtime import Runtime, start
 from scoring import Masks, Result, Score, instants, judge, summarise, table
@@ -40,18 +41,23 @@ OUTPUTS = ["metrics.json", "report.png", "submission.json", "masks", "progress"]
 class Flags:
     """What to score"""
 
-    method: Literal["ccmp"] = flag("ccmp", "how to find the object")
+    method: tuple[Method, ...] = flag(
+        (), "repeat it to compare (default: joint for folders of videos)"
+    )
     split: Literal["train", "val", "test"] | None = flag(None, "of a benchmark (default: test)")
     save_masks: bool = flag(False, "write every predicted mask as a PNG")
+    objects: int | None = flag(None, "video methods: only each scene's first few objects", least=1)
+    sequence: int = flag(13, "video methods: labelled frames in one sequence of R@p", least=1)
     score: Path | None = flag(None, "a submission file to score, in place of running a model")
     truth: Path | None = flag(None, "the challenge's ground truth for --score (default: --data)")
 
 
 def predict_instant(
     matcher: Matcher, scene: Scene, queries: list[Query], masks: Masks
-) -> Iterator[Result]:
+) -> list[Result]:
     """All the queries of one frame, which share each camera's features."""
     picture = cache(lambda camera: matcher.picture(scene.views[camera](queries[0].frame)))
+    results = []
     for (source, target), group in groupby(queries, lambda q: (q.source, q.target)):
         asked, shape = list(group), None
         if scene.layout != "folders":  # the benchmarks take masks 480 pixels across
@@ -66,46 +72,20 @@ def predict_instant(
             picture(source), [masks(q.object, source) for q in asked], picture(target), task, shape
         )
         for q, match in zip(asked, matches, strict=True):
-            yield judge(scene, q, masks, rle.encode(match.mask), match.confidence)
-
-
-def read_progress(folder: Path) -> dict[Query, Result]:
-    """Each line of a progress file holds one instant. A kill may have cut the last one short."""
-    done = {}
-    for path in sorted(folder.glob("*.jsonl")):
-        for line in path.read_text().split("\n")[:-1]:
-            for q, mask, confidence, visible, score in json.loads(line):
-                done[Query(*q)] = Result(
-                    Query(*q), mask, confidence, visible, score and Score(*score)
-                )
-    return done
+            results.append(judge(scene, q, masks, rle.encode(match.mask), match.confidence))
+    return results
 
 
 def predict_split(matcher: Matcher, split: Split, folder: Path, runtime: Runtime) -> list[Result]:
-    """Each rank takes some of the scenes. All return everything, in one order."""
-    folder.mkdir(parents=True, exist_ok=True)
-    done, mine, results = read_progress(folder), split.scenes[runtime.rank :: runtime.world], []
-    if done:
-        runtime.say(f"resuming with {len(done)} queries done")
-    total = sum(len(scene.queries()) for scene in mine)
-    bar = tqdm(total=total, unit="query", disable=True if runtime.rank else None)
-    with bar, open(folder / f"{uuid.uuid4().hex}.jsonl", "w") as journal:
-        for scene in mine:
-            for queries, masks in instants(scene):
-                if all(q in done for q in queries):
-                    results += [done[q] for q in queries]
-                else:
-                    try:
-                        fresh = list(predict_instant(matcher, scene, queries, masks))
-                        print(json.dumps(fresh), file=journal, flush=True)
-                        results += fresh
-                    except Unreadable as error:
-                        tqdm.write(f"skipping {len(queries)} queries: {error}")
-                        split.skipped[scene.name] = f"damaged in part: {error}"
-                bar.update(len(queries))
-    parts = runtime.gather((results, split.skipped))
-    split.skipped = dict(sorted(item for _, skipped in parts for item in skipped.items()))
-    return sorted((result for part, _ in parts for result in part), key=lambda r: r.query)
+    def jobs(scene: Scene) -> Jobs:
+        for queries, masks in instants(scene):
+            yield str(queries[0].frame), partial(predict_instant, matcher, scene, queries, masks)
+
+    rows = work_through(split, jobs, lambda scene: len(scene.queries()), folder, runtime)
+    return [
+        Result(Query(*q), mask, confidence, visible, score and Score(*score))
+        for q, mask, confidence, visible, score in rows
+    ]
 
 
 def save_masks(folder: Path, results: list[Result]) -> None:
@@ -163,32 +143,61 @@ def score_file(path: Path, split: Split, output: OutputConfig, truth: Path | Non
         finish(out, split, results, pictures=False)
 
 
-def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None:
-    benchmark = split.layout != "folders"
-    cfg = override(MatchConfig(refine=not benchmark), typed)
-    matcher = Matcher(cfg, runtime, typed, as_published=benchmark)
-    if not any(scene.queries() for scene in split.scenes):
+def choose_methods(flags: Flags, split: Split) -> list[str]:
+    videos = split.layout == "folders" and any(
+        len(track.known) > 1
+        for s in split.scenes
+        for tracks in s.tracks.values()
+        for track in tracks.values()
+    )
+    methods: list[str] = list(dict.fromkeys(flags.method or ["joint" if videos else "ccmp"]))
+    if methods != ["ccmp"]:
+        if "ccmp" in methods:
+            raise Refusal("ccmp has other metrics than the video methods; evaluate it on its own")
+        check_tasks(split, flags.objects)
+    elif not any(scene.queries() for scene in split.scenes):
         raise Refusal(
             f"{describe(split)} has no object to look for in a second view; check its masks"
         )
-    runtime.say(f"data: {describe(split)}\nmethod: {matcher}")
-    if cfg.refine:
-        _ = matcher.sam  # refuse bad weights before the folder is touched
+    return methods
 
-    settings = vars(cfg) | {k: typed.get(k) for k in [*vars(TTTConfig()), *vars(DataConfig())]}
+
+def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None:
+    methods = choose_methods(flags, split)
+    as_published = split.layout != "folders" and methods == ["ccmp"]
+    cfg = override(MatchConfig(refine=not as_published), typed)
+    matcher = Matcher(cfg, runtime, typed, as_published)
+    runtime.say(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {matcher}")
+    # Bad weights are refused before the folder is touched.
+    tracker, _ = None if methods == ["ccmp"] else Tracker(matcher), cfg.refine and matcher.sam
+
+    settings = (
+        vars(cfg) | vars(flags) | {k: typed.get(k) for k in vars(TTTConfig()) | vars(DataConfig())}
+    )
     settings |= {"checkpoint": fingerprint(matcher.checkpoint), "split": describe(split)}
     settings |= {"precision": matcher.runtime.dtype}
-    name, output = f"evaluate-{flags.method}", override(OutputConfig(), typed)
-    with open_run(
-        output, name, settings, OUTPUTS, [cfg.checkpoint, *typed.get("data", [])], runtime
-    ) as out:
-        results = predict_split(matcher, split, out / "progress", runtime)
-        if runtime.rank == 0:
-            if split.layout == "egoexo":
-                write_submission(out / "submission.json", split, results)
-            if flags.save_masks:
-                save_masks(out / "masks", results)
-            finish(out, split, results, pictures=True)
+    output, inputs = override(OutputConfig(), typed), [cfg.checkpoint, *typed.get("data", [])]
+    with open_run(output, f"evaluate-{methods[0]}", settings, OUTPUTS, inputs, runtime) as out:
+        runtime.say(f"out: {out}")
+        if tracker:
+            evaluate_videos(
+                tracker,
+                split,
+                methods,
+                flags.objects,
+                flags.sequence,
+                flags.save_masks,
+                out,
+                runtime,
+            )
+        else:
+            results = predict_split(matcher, split, out / "progress", runtime)
+            if runtime.rank == 0:
+                if split.layout == "egoexo":
+                    write_submission(out / "submission.json", split, results)
+                if flags.save_masks:
+                    save_masks(out / "masks", results)
+                finish(out, split, results, pictures=True)
     if runtime.rank == 0:
         remove(out / "progress")
 
@@ -203,7 +212,9 @@ def main() -> None:
     split = (
         egoexo.read_truth(flags.truth)
         if flags.truth
-        else test_split(override(DataConfig(), typed), flags.split)
+        else test_split(
+            override(DataConfig(), typed), flags.split, bool(set(flags.method) - {"ccmp"})
+        )
     )
     if flags.score:
         return score_file(flags.score, split, override(OutputConfig(), typed), flags.truth)

@@ -52,15 +52,16 @@ def parse(description: str | None, *configs: type) -> Typed:
             if type(None) in typing.get_args(kind):
                 kind = typing.get_args(kind)[0]
             options: dict[str, Any] = {"type": kind, "metavar": field.name.split("_")[-1].upper()}
+            if typing.get_origin(kind) is tuple:
+                kind = typing.get_args(kind)[0]
+                options |= {"action": "append", "type": kind}
             if kind is bool:
                 options = {"action": argparse.BooleanOptionalAction}
             elif kind in (int, float):
                 options["type"] = bounded(kind, *field.metadata["range"])
             elif typing.get_origin(kind) is Literal:
                 choices = typing.get_args(kind)
-                options = {"choices": choices, "type": type(choices[0])}
-            elif typing.get_origin(kind) is tuple:
-                options |= {"action": "append", "type": typing.get_args(kind)[0]}
+                options |= {"choices": choices, "type": type(choices[0]), "metavar": None}
             shown = "" if field.default in (None, ()) else f" [{field.default}]"
             action = group.add_argument(name, help=field.metadata["help"] + shown, **options)
             known += action.option_strings

@@ -109,10 +109,12 @@ class Matcher:
         target: Picture,
         task: str = "",
         shape: tuple[int, int] | None = None,
+        rough: bool = False,
     ) -> list[Match]:
         """Find each of the source's masks in the target.
 
         task: a direction or "handal", to set K and T. shape: the answers', if not the photo's.
+        rough: leave SAM 2 out, whatever the settings.
         """
         height, width = shape or target.photo.shape[:2]
         queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(
@@ -124,7 +126,7 @@ class Matcher:
             for logits, visibility in zip(*(part.cpu() for part in prediction), strict=True):
                 if self.model.cfg.letterbox:
                     logits = torch.from_numpy(unletterbox(logits[0].numpy(), height, width))[None]
-                if self.cfg.refine:
+                if self.cfg.refine and not rough:
                     mask = sharpen(self.sam, target.photo, logits[0], (height, width))
                 else:
                     mask = (

@@ -22,6 +22,18 @@ def iou(intersection: int, union: int) -> float:
     return intersection / (union + 1e-7) if union else 1.0
 
 
+def jaccard(truth: np.ndarray, prediction: np.ndarray) -> float:
+    """DAVIS's J: the IoU without the evaluator's epsilon."""
+    intersection, union = overlap(truth, prediction)
+    return intersection / union if union else 1.0
+
+
+def retention(sequences: list[list[float]], p: float) -> float | None:
+    """R@p (XTrack Eq. 12): of the sequences that start with J >= p, the share that stay there."""
+    kept = [min(j) >= p for j in sequences if j[0] >= p]
+    return sum(kept) / len(kept) if kept else None
+
+
 def centre(mask: np.ndarray) -> tuple[int, int]:
     """(x, y) of the middle of the bounding box, not of the mass."""
     if not (box := bounding_box(mask)):

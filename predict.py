@@ -1,27 +1,32 @@
-"""Mark an object in one photo; get its mask in another.
+"""Mark an object in one photo or video; get its mask in another.
 
 python predict.py                                              a rendered pair
 python predict.py --source a.jpg --mask a.png --target b.jpg   or --box X0,Y0,X1,Y1 or --point X,Y
+python predict.py --source a.mp4 --point 410,260 --frame 30 --target b.mp4
 
-Writes mask.png, overlay.png and result.json.
+Photos give mask.png, overlay.png and result.json. Videos and frame folders give a mask a frame in
+source/ and target/, overlay.mp4 and result.json.
 """
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
 
-from config import DeviceConfig, MatchConfig, OutputConfig, TTTConfig
+from config import DeviceConfig, MatchConfig, Method, OutputConfig, TTTConfig
 from errors import Refusal, run_script
 from flags import flag, override, parse
 from formats.files import write_json
-from formats.images import read_ids, read_photo, read_query, size_text, write_image
+from formats.frames import is_photo, open_frames
+from formats.images import read_ids, read_query, size_text, write_image
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import direction
 from match import Matcher
 from render.dataset import built_in, scene_name
+from routes import Tracker
 from runs import open_run
 from runtime import start
 from sharpen import mask_from_box, mask_from_point
@@ -31,14 +36,22 @@ from sharpen import mask_from_box, mask_from_point
 class Flags:
     """What to find, and where"""
 
-    source: Path | None = flag(None, "the photo in which you mark the object")
-    target: Path | None = flag(None, "the photo to search")
+    source: Path | None = flag(
+        None, "the photo, video or frame folder in which you mark the object"
+    )
+    target: Path | None = flag(None, "the one to search")
     mask: Path | None = flag(None, "the object's mask in the source")
     object: int | None = flag(None, "which id of the mask, if it holds several", least=1)
     box: str | None = flag(None, "X0,Y0,X1,Y1 round the object, in pixels from the top left")
     point: str | None = flag(None, "X,Y on the object")
-    method: Literal["ccmp"] = flag("ccmp", "how to find the object")
-    visible_above: float = flag(0.5, "below this confidence the mask is written empty", most=1)
+    method: Method | None = flag(None, "default: ccmp for two photos, else joint")
+    frame: int = flag(0, "the source's frame that the query marks, counted from 0")
+    offset: float = flag(
+        0.0, "seconds by which the target started after the source", least=-math.inf
+    )
+    fps: float | None = flag(
+        None, "a frame folder's rate (default: the other video's, or 30)", least=0.01
+    )
 
 
 def with_demo(flags: Flags) -> Flags:
@@ -80,6 +93,31 @@ def read_marked(flags: Flags, photo: np.ndarray, matcher: Matcher) -> np.ndarray
     return query
 
 
+def predict_photo(
+    matcher: Matcher,
+    source: np.ndarray,
+    query: np.ndarray,
+    target: np.ndarray,
+    task: str,
+    out: Path,
+) -> str:
+    [(mask, confidence)] = matcher(matcher.picture(source), [query], matcher.picture(target), task)
+    visible = confidence >= matcher.cfg.visible_above and bool(mask.any())
+    mask = mask if visible else np.zeros_like(mask)
+    verdict = f"{'found' if visible else 'not visible'}, confidence {confidence:.2f}"
+    panels = (
+        overlay(source, query, QUERY, 540, caption="query"),
+        overlay(target, mask, FOUND, 540, caption=verdict),
+    )
+    write_image(out / "mask.png", mask)
+    write_image(out / "overlay.png", side_by_side(*panels))
+    write_json(
+        out / "result.json",
+        {"visible": visible, "confidence": confidence, "query_area": int(query.sum())},
+    )
+    return f"{verdict}; the picture is {out / 'overlay.png'}"
+
+
 def main() -> None:
     typed = parse(__doc__, Flags, MatchConfig, TTTConfig, OutputConfig, DeviceConfig)
     flags, cfg = with_demo(override(Flags(), typed)), override(MatchConfig(), typed)
@@ -91,38 +129,41 @@ def main() -> None:
         raise Refusal("give --source, --target and one of --mask, --box and --point")
     if flags.object and not flags.mask:
         raise Refusal("--object chooses an id of --mask; leave it out with --box or --point")
-    source, target = read_photo(flags.source), read_photo(flags.target)
+    method = flags.method or (
+        "ccmp" if is_photo(flags.source) and is_photo(flags.target) else "joint"
+    )
+    source, target = open_frames(flags.source), open_frames(flags.target)
+    if method == "ccmp" and len(target) > 1:
+        raise Refusal("ccmp searches one photo; for a video use --method joint or track-then-match")
+    if flags.frame >= len(source):
+        raise Refusal(f"--frame {flags.frame} is past the source's last frame, {len(source) - 1}")
+    marked, searched, names = source[flags.frame], target[0], (flags.source.stem, flags.target.stem)
 
     with start(override(DeviceConfig(), typed)) as runtime:
         matcher = Matcher(cfg, runtime, typed)
-        query = read_marked(flags, source, matcher)
-        print(f"data: {flags.source} to {flags.target}\nmethod: {matcher}")
-        task = direction(flags.source.stem, flags.target.stem)
-        [(mask, confidence)] = matcher(
-            matcher.picture(source), [query], matcher.picture(target), task
-        )
+        query = read_marked(flags, marked, matcher)
+        print(f"data: {flags.source} to {flags.target}\nmethod: {method}, by {matcher}")
+        if cfg.refine:
+            _ = matcher.sam  # bad weights are refused before the folder is touched
+        if method == "ccmp":
+            outputs = ["mask.png", "overlay.png", "result.json"]
+            work = partial(predict_photo, matcher, marked, query, searched, direction(*names))
+        else:
+            from predict_videos import clock, predict_videos  # photos need not wait for FFmpeg
 
-    visible = confidence >= flags.visible_above and bool(mask.any())
-    mask = mask if visible else np.zeros_like(mask)
-    verdict = f"{'found' if visible else 'not visible'}, confidence {confidence:.2f}"
-    picture = side_by_side(
-        overlay(source, query, QUERY, 540, caption="query"),
-        overlay(target, mask, FOUND, 540, caption=verdict),
-    )
-    outputs, inputs = (
-        ["mask.png", "overlay.png", "result.json"],
-        [flags.source, flags.target, flags.mask],
-    )
-    with open_run(
-        override(OutputConfig(), typed), "predict-ccmp", vars(flags) | vars(cfg), outputs, inputs
-    ) as out:
-        write_image(out / "mask.png", mask)
-        write_image(out / "overlay.png", picture)
-        write_json(
-            out / "result.json",
-            {"visible": visible, "confidence": confidence, "query_area": int(query.sum())},
-        )
-    print(f"{verdict}; the picture is {out / 'overlay.png'}")
+            outputs, tracker = ["source", "target", "overlay.mp4", "result.json"], Tracker(matcher)
+            videos = [
+                tracker.footage(names[0], source.__getitem__, clock(source, target, flags.fps)),
+                tracker.footage(
+                    names[1], target.__getitem__, clock(target, source, flags.fps) + flags.offset
+                ),
+            ]
+            work = partial(predict_videos, tracker, method, videos, flags.frame, query)
+        inputs, settings = [flags.source, flags.target, flags.mask], vars(flags) | vars(cfg)
+        with open_run(
+            override(OutputConfig(), typed), f"predict-{method}", settings, outputs, inputs
+        ) as out:
+            print(work(out))
 
 
 if __name__ == "__main__":

@@ -110,3 +110,27 @@ def draw_report(
             axes.set_axis_off()
             draw_case(axes, split, result, rank)
     save(figure, path)
+
+
+@rc_context(PLAIN_TEXT)
+def draw_track_report(path: Path, summary: dict[str, Any]) -> None:
+    """Each method on each subset of the tracks."""
+    figure = Figure(figsize=(14, 4.5), layout="constrained")
+    cover = f"{summary['tracks']} of {summary['expected_tracks']} tracks"
+    figure.suptitle(f"{summary['split']}: {cover}" + ", PARTIAL" * summary["partial"])
+    titles = {"jf": "J&F", "jf_visible": "J&F where the object is visible", "va": "VA"}
+    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        width = 0.8 / len(summary["methods"])
+        for i, (method, parts) in enumerate(summary["methods"].items()):
+            rows = parts | {"query view": parts["all"]["query_view"]}
+            values = {name: row[key] or 0 for name, row in rows.items() if row["tracks"]}
+            axes.bar(
+                np.arange(len(values)) + (i + 0.5) * width - 0.4,
+                list(values.values()),
+                width,
+                label=method,
+            )
+            axes.set_xticks(range(len(values)), list(values), rotation=30, ha="right")
+        axes.set(title=title, ylim=(0, 1))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    save(figure, path)

@@ -65,7 +65,8 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def start(cfg: DeviceConfig) -> Iterator[Runtime]:
+def start(cfg: DeviceConfig, gradients: bool = False) -> Iterator[Runtime]:
+    """gradients: the ranks will exchange them, for which each needs a GPU to itself."""
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     present = {
         "cuda": torch.cuda.is_available(),
@@ -77,16 +78,17 @@ def start(cfg: DeviceConfig) -> Iterator[Runtime]:
         raise Refusal(f"--device {kind} is not available here; leave the flag out")
     device = torch.device(kind)
     if kind == "cuda":
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+        gpus = torch.cuda.device_count()
+        if gradients and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
             raise Refusal(f"more processes than GPUs; use --nproc_per_node={gpus} or --device cpu")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_tf32 = cfg.precision != "fp32"
         torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"
     bf16 = has_bf16(device) if cfg.precision == "auto" else cfg.precision == "bf16"
     if world > 1:
         # Ranks may wait hours for each other at the end of an evaluation.
-        backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if kind == "cuda" and gradients else "gloo"
         dist.init_process_group(backend, timeout=timedelta(hours=24))
     try:
         yield Runtime(device, torch.bfloat16 if bf16 else torch.float32, rank, world)

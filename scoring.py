@@ -45,20 +45,21 @@ def instants(scene: Scene) -> Iterator[tuple[list[Query], Masks]]:
         yield list(queries), masks_at(frame)
 
 
+def at_scoring_size(scene: Scene, truth: np.ndarray) -> tuple[np.ndarray, float]:
+    """The true mask as it is scored, and the length that LE is divided by."""
+    if scene.layout == "egoexo":  # a tiny truth can vanish here, and still counts as visible
+        return nearest(truth, *evaluation_shape(*truth.shape)), metrics.BENCHMARK_DIAGONAL
+    return truth, math.hypot(*truth.shape)
+
+
 def judge(scene: Scene, q: Query, masks: Masks, answer: rle.RLE, confidence: float) -> Result:
     track = scene.tracks[q.object][q.target]
     if not track.knows(q.frame):
         return Result(q, answer, confidence, None, None)
     if not track.shows(q.frame):
         return Result(q, answer, confidence, False, None)
-    truth, mask = masks(q.object, q.target), rle.decode(answer)
-    diagonal = math.hypot(*truth.shape)
-    if scene.layout == "egoexo":  # a tiny truth can vanish here, and still counts as visible
-        truth, diagonal = (
-            nearest(truth, *evaluation_shape(*truth.shape)),
-            metrics.BENCHMARK_DIAGONAL,
-        )
-    elif mask.shape != truth.shape:
+    truth, diagonal = at_scoring_size(scene, masks(q.object, q.target))
+    if (mask := rle.decode(answer)).shape != truth.shape:
         mask = nearest(mask, *truth.shape)
     overlap = metrics.overlap(truth, mask)
     le, ca = metrics.location_error(truth, mask, diagonal), metrics.contour_accuracy(truth, mask)
@@ -131,10 +132,11 @@ def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
     return summary | {"miou": None if None in both else mean(both), "skipped": split.skipped}
 
 
-def table(summary: dict[str, Any]) -> str:
-    def number(value: float | None) -> str:
-        return f"{'-' if value is None else format(value, '.4f'):>9}"
+def number(value: float | None) -> str:
+    return f"{'-' if value is None else format(value, '.4f'):>9}"
 
+
+def table(summary: dict[str, Any]) -> str:
     columns = {"iou": "IoU", "le": "LE", "ca": "CA", "va": "VA", "cumulative_iou": "cum. IoU"}
     lines = [f"split: {summary['split']}", " " * 8 + "".join(f"{c:>9}" for c in columns.values())]
     for way, row in summary.items():

@@ -83,10 +83,11 @@ def training_splits(cfg: DataConfig, val_data: tuple[Path, ...]) -> tuple[list[S
     return training, validation
 
 
-def test_split(cfg: DataConfig, split: str | None) -> Split:
+def test_split(cfg: DataConfig, split: str | None, videos: bool = False) -> Split:
     """Everything under --data as one split. Ego-Exo4D without test annotations gives its val."""
     if not cfg.data:
-        return replace(read_folders(built_in("test")), name="rendered test")
+        name = "test videos" if videos else "test"
+        return replace(read_folders(built_in(name)), name=f"rendered {name}")
     parts = []
     for root in cfg.data:
         part = read_split(root, split or "test", cfg.splits)

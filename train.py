@@ -223,7 +223,7 @@ def main() -> None:
         defaults = defaults | config.HANDAL_FINE_TUNING
     cfg, speed = override(TrainConfig(), defaults, typed), override(SpeedConfig(), defaults, typed)
 
-    with start(override(DeviceConfig(), typed)) as runtime:
+    with start(override(DeviceConfig(), typed), gradients=True) as runtime:
         torch.manual_seed(cfg.seed)
         model, origin, weights = starting_point(flags.stage, preset, defaults, typed)
         objective = CCMPObjective(model, flags.stage, defaults, typed).to(runtime.device)

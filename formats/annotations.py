@@ -1,7 +1,7 @@
 """Ego-Exo4D's annotations in their three forms, indexed once into a compact cache.
 
 The JSON files take gigabytes and minutes to parse. The index keeps each mask's text on disk, to be
-decoded when it is drawn, and 16 bytes of it in memory.
+decoded when it is drawn, and 12 bytes of it in memory.
 """
 
 from collections.abc import Callable, Iterator
@@ -78,20 +78,20 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
     folder.mkdir()
     takes: dict[str, Any] = {}
     numbers = [
-        np.zeros(0, np.int64)
+        np.zeros(0, np.int32)
     ]  # for each track in turn: visible frames, offsets, known frames
     with open(folder / "masks.txt", "wb") as store:
 
         def add(masks: Masks, known: list[int]) -> list[int]:
             lines = {int(frame): line for frame, line in masks.items() if line}
-            visible, offsets = sorted(lines), []
+            visible, start, offsets = sorted(lines), store.tell(), []
             for frame in visible:
-                offsets.append(store.tell())
+                offsets.append(store.tell() - start)
                 store.write(lines[frame].encode() + b"\n")
             known = sorted(set(known) - {int(frame) for frame, line in masks.items() if not line})
-            numbers.append(np.array(visible + offsets + known, np.int64))
+            numbers.append(np.array(visible + offsets + known, np.int32))
             shape = lines[visible[0]].split(" ", 2)[:2] if visible else []
-            return [len(visible), len(known), *map(int, shape)]
+            return [start, len(visible), len(known), *map(int, shape)]
 
         for path in paths:
             try:
@@ -116,22 +116,22 @@ def read_takes(paths: list[Path], parse: Callable[[Path], Parsed]) -> dict[str, 
         tracks: dict[str, dict[str, Track]] = {}
         for thing, cameras in objects.items():
             tracks[thing] = {}
-            for camera, (n, labelled, *shape) in cameras.items():
+            for camera, (start, n, labelled, *shape) in cameras.items():
                 visible, offsets, known = np.split(
                     numbers[place : place + 2 * n + labelled], [n, 2 * n]
                 )
                 place += 2 * n + labelled
-                mask = partial(read_mask, store, visible, offsets, name)
+                mask = partial(read_mask, store, start, visible, offsets, name)
                 tracks[thing][camera] = Track(visible, known, mask, tuple(shape) or None)
         takes[uid] = Take(name, scenario, tracks)
     return takes
 
 
 def read_mask(
-    store: Path, visible: np.ndarray, offsets: np.ndarray, take: str, frame: int
+    store: Path, start: int, visible: np.ndarray, offsets: np.ndarray, take: str, frame: int
 ) -> np.ndarray:
     with open(store, "rb") as file:
-        file.seek(offsets[np.searchsorted(visible, frame)])
+        file.seek(start + int(offsets[np.searchsorted(visible, frame)]))
         height, width, packing, text = file.readline().decode()[:-1].split(" ", 3)
     try:
         counts = rle.lz_decompress(text) if packing == "lz" else text

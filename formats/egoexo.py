@@ -145,7 +145,7 @@ def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
     uids = listed_takes(splits or root / "split.json", split)
     paths = [path for uid in uids if (path := root / uid / "annotation.json").exists()]
     takes = read_takes(paths, parse_segswap) if paths else {}
-    result = Split(split, "egoexo", [], knows_absence=False)
+    result = Split(split, "egoexo", [], knows_absence=False, every_frame=False)
     for uid in uids:
         if uid not in takes:
             result.skipped[uid] = "withdrawn: it has no annotation.json"

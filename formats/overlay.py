@@ -19,7 +19,7 @@ def overlay(
     """The photo at `height`, with the mask tinted and outlined, and any truth outlined."""
     size = min(max(1, round(photo.shape[1] * height / photo.shape[0])), 8 * height), height
     image = Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR)
-    for shown, ink, tint in [(truth, TRUTH, 0.0), (mask, colour, 0.3)]:
+    for shown, ink, tint in [(truth, TRUTH, 0.0), (mask, colour, 0.15)]:
         if shown is None:
             continue
         cover = np.asarray(Image.fromarray(shown).convert("L").resize(size, Image.Resampling.BOX))

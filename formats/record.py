@@ -82,6 +82,7 @@ class Split:
     skipped: dict[str, str] = field(default_factory=dict)  # scene -> why
     unread: list[Scene] = field(default_factory=list)  # skipped, but with labels that count
     knows_absence: bool = True  # whether the labels tell "not visible" from "unknown"
+    every_frame: bool = True  # whether the frames between the labelled ones can be read
 
 
 def is_ego(camera: str) -> bool:

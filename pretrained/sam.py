@@ -1,9 +1,11 @@
-"""SAM 2 on single pictures, through transformers. Its processors need torchvision; we do not."""
+"""SAM 2 on pictures and videos, through transformers, without its processors' torchvision."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -73,3 +75,48 @@ class Sam:
         prompts = {key: value.to(self.device) for key, value in prompts.items()}
         out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
         return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()
+
+
+class VideoSam:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.model, self.device = load_sam(name, "Sam2VideoModel").to(device), device
+        self.shapes: list[torch.Size] = []
+        self.positions: list[Tensor] = []  # nine tenths of a frame's encoding, and always the same
+
+    def encode(self, photo: np.ndarray) -> Tensor:
+        """A frame's features, for any object and either direction: 2 MB of float16, flat."""
+        out = self.model.get_image_features(sam_input(photo, self.device), return_dict=True)
+        self.shapes, self.positions = (
+            [f.shape for f in out.fpn_hidden_states],
+            out.fpn_position_encoding,
+        )
+        return torch.cat([f.flatten() for f in out.fpn_hidden_states]).half()
+
+    def track(self, frames: Iterable[Tensor], prompt: np.ndarray) -> Iterator[Tensor]:
+        """Follow the object that `prompt` marks in the first of some encoded frames.
+
+        Yields logits (SIZE / 4, SIZE / 4) for each later frame; all negative where it is absent.
+        SAM 2 knows only their order, so frames may run backwards or skip.
+        """
+        from transformers import Sam2VideoInferenceSession
+
+        session = Sam2VideoInferenceSession(
+            inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
+        )
+        cover = F.interpolate(torch.from_numpy(prompt)[None, None].float(), SIZE, mode="area")
+        session.add_mask_inputs(session.obj_id_to_idx(0), 0, cover > cover.max() / 2)
+        session.obj_with_new_inputs.append(0)
+        for step, flat in enumerate(frames):
+            parts = flat.to(self.device).float().split([shape.numel() for shape in self.shapes])
+            maps = [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+            session.cache.cache_vision_features(
+                step, {"vision_feats": maps, "vision_pos_embeds": self.positions}
+            )
+            # Any `frame` selects the streaming mode; the cached features are read in its place.
+            out = self.model(session, frame_idx=step, frame=torch.empty(0))
+            stale = step - self.model.config.max_object_pointers_in_encoder  # never read again
+            recent = session.output_dict_per_obj[0]["non_cond_frame_outputs"]
+            for store in (recent, session.frames_tracked_per_obj[0], session.processed_frames):
+                store.pop(stale, None)
+            if step:
+                yield out.pred_masks[0, 0].float().cpu()

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from flags import flag
 from formats.files import atomic, cached
 from formats.images import write_ids, write_image
-from render.world import World
+from render.world import STORIES, World
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,14 @@ BUILT_IN = {
     "train": SceneConfig(count=48, frames=3, fps=0.5),
     "val": SceneConfig(count=16),
     "test": SceneConfig(count=8),
+    "test videos": SceneConfig(count=21, frames=24),
     "demo": SceneConfig(count=1),
 }
 
 
-def make_world(seed: int, number: int, split: str = "") -> World:
+def make_world(seed: int, number: int, split: str = "", story: str = "plain") -> World:
     """A built-in split's name is part of the seed, so that no two sets share a scene."""
-    return World(np.random.default_rng([seed, number, *split.encode()]))
+    return World(np.random.default_rng([seed, number, *split.encode()]), story)
 
 
 def scene_name(seed: int, number: int) -> str:
@@ -44,7 +45,8 @@ def scene_name(seed: int, number: int) -> str:
 
 
 def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
-    path, world = root / scene_name(cfg.seed, number), make_world(cfg.seed, number, split)
+    story = STORIES[number % 3] if cfg.frames > 1 else "plain"
+    path, world = root / scene_name(cfg.seed, number), make_world(cfg.seed, number, split, story)
     if path.exists():  # from before an interruption
         return
     with atomic(path) as folder, ExitStack() as videos:

@@ -131,14 +131,12 @@ def trace(
 
 def surface(part: Part, p: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Normals (3, N) and texture coordinates u, v in [-1, 1], at points in the part's own frame."""
-    x, y, z = p
-    u: np.ndarray
+    x, y, z = p[0], p[1], p[2]
+    normal, u, v = p, np.arctan2(y, x) / np.pi, z
     if part.shape == "box":
         face = abs(p) == abs(p).max(axis=0)
         normal, u, v = p * face, np.where(face[0], y, x), np.where(face[2], y, z)
-    else:
-        normal, u, v = p, np.arctan2(y, x) / np.pi, z
-    if part.shape in ("cone", "cup"):
+    elif part.shape != "ball":
         side = np.stack([x, y, np.hypot(x, y) * float(1 - part.top) / 2])
         cap = abs(z) > 0.998
         normal = np.where(cap, np.array([[0], [0], [1]], np.float32), side)

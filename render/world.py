@@ -2,6 +2,10 @@
 
 They wear the `ego` camera, and the `exo` camera watches from across the room. Their arm and body
 hide objects in both views, their gaze wanders, and what they carry can leave either view.
+
+Two stories add the cases on which trackers fail. In "visitor", someone blocks the exo camera at
+first, so objects appear in it late. In "turn", the wearer also looks away before the visitor
+leaves, so both cameras never see those objects at once.
 """
 
 import numpy as np
@@ -10,6 +14,7 @@ from render.props import PATTERNS, PROPS, Colour, any_colour, build_prop, hsv, l
 from render.rays import Camera, Part, Shape, Thing, photograph, turn_about_z, unit
 
 TABLE = np.array([0.55, 0.38, 0.75])  # half its length, half its width, and its height
+STORIES = ("plain", "visitor", "turn")
 UP = np.array([0.0, 0.0, 1.0])
 
 
@@ -21,9 +26,14 @@ def around(angle: float) -> np.ndarray:
     return np.array([np.cos(angle), np.sin(angle), 0.0])
 
 
+def between(time: float, start: float, end: float, ramp: float) -> float:
+    """Rises from 0 to 1 after `start` and is back at 0 by `end`, every ten seconds."""
+    return float(np.clip(min(time % 10 - start, end - time % 10) / ramp, 0, 1))
+
+
 class World:
-    def __init__(self, rng: np.random.Generator) -> None:
-        self.rng = rng
+    def __init__(self, rng: np.random.Generator, story: str = "plain") -> None:
+        self.rng, self.story = rng, story
         self.textures: list[np.ndarray] = []
         self.furniture = self.furnish()
         self.objects = self.lay_table()
@@ -44,6 +54,7 @@ class World:
         )
         self.stance = bearing + rng.choice([-1, 1]) * rng.uniform(1.0, 2.6)
         stands = around(self.stance)
+        self.coat = self.texture("plain", any_colour(rng))
         self.carried = int(np.argmax([place @ stands for _, _, place in self.objects]))
 
     def texture(self, pattern: str, ground: Colour, ink: Colour | None = None) -> int:
@@ -101,6 +112,19 @@ class World:
             objects.append((build_prop(kind, stretch, textures), rng.uniform(0, 2 * np.pi), place))
         return objects
 
+    def body(self, shirt: int, turn: np.ndarray, feet: np.ndarray) -> Thing:
+        body = [
+            solid("ball", (0.04, 0, 0.97), (0.12, 0.2, 0.27), shirt),
+            solid("ball", (0, 0.17, 1.1), [0.055] * 3, shirt),
+            solid("ball", (0.02, -0.2, 0.93), (0.045, 0.045, 0.22), shirt),
+            solid("ball", (0, 0, 1.32), (0.09, 0.085, 0.105), self.skin),
+            *[
+                solid("cone", (0.04, y, 0.42), (0.05, 0.05, 0.42), self.trousers, 1.6)
+                for y in (-0.08, 0.08)
+            ],
+        ]
+        return Thing([part.moved(turn, feet) for part in body])
+
     def at(self, time: float) -> tuple[list[Thing], dict[str, Camera]]:
         """Everything in the room, and both cameras, after `time` seconds."""
         walk, reach, pan, tilt, roll, lean = np.sin(self.phases + self.rates * time)
@@ -127,19 +151,16 @@ class World:
             solid("ball", elbow, [0.036] * 3, self.shirt),
             solid("ball", hand, (0.042, 0.042, 0.028), self.skin),
         ]
-        body = [
-            solid("ball", (0.04, 0, 0.97), (0.12, 0.2, 0.27), self.shirt),
-            solid("ball", (0, 0.17, 1.1), [0.055] * 3, self.shirt),
-            solid("ball", (0.02, -0.2, 0.93), (0.045, 0.045, 0.22), self.shirt),
-            solid("ball", (0, 0, 1.32), (0.09, 0.085, 0.105), self.skin),
-            *[
-                solid("cone", (0.04, y, 0.42), (0.05, 0.05, 0.42), self.trousers, 1.6)
-                for y in (-0.08, 0.08)
-            ],
-        ]
-        things += [Thing(arm), Thing([part.moved(turn_about_z(angle), feet) for part in body])]
+        things += [Thing(arm), self.body(self.shirt, turn_about_z(angle), feet)]
+        if self.story != "plain":
+            bearing = np.arctan2(self.exo.eye[1], self.exo.eye[0])
+            aside = -np.sign(self.stance - bearing) * 1.3 * between(time, 1.5, 8.5, 1.5)
+            place = 0.82 * around(bearing) + aside * around(bearing + np.pi / 2)
+            things.append(self.body(self.coat, 1.15 * turn_about_z(bearing), place))
 
         gaze = TABLE[2] * UP + 0.3 * pan * side + (0.14 + 0.08 * tilt) * out
+        if self.story == "turn":  # up, towards the far wall
+            gaze = gaze + between(time, 0.7, 9.3, 1.0) * (0.75 * UP - 0.1 * out + 0.2 * side)
         ego = Camera(head, gaze, 384, 384, degrees=84, fisheye=True, roll=0.25 * roll)
         return things, {"ego": ego, "exo": self.exo}
 

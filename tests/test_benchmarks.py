@@ -164,9 +164,9 @@ def test_no_mask_is_decoded_twice_and_no_json_parsed_twice(root, monkeypatch):
     read_split(root / "download", "test")
     reads, read_mask = Counter(), annotations.read_mask
 
-    def counted(store, visible, offsets, take, frame):
-        reads[offsets[visible.searchsorted(frame)]] += 1
-        return read_mask(store, visible, offsets, take, frame)
+    def counted(store, start, visible, offsets, take, frame):
+        reads[start, frame] += 1
+        return read_mask(store, start, visible, offsets, take, frame)
 
     monkeypatch.setattr(annotations, "read_mask", counted)
     monkeypatch.setattr(annotations, "build_index", lambda *_: pytest.fail("indexed again"))

@@ -1,0 +1,210 @@
+"""Our route through two videos: SAM 2 tracks in both, and the matcher checks and repairs it.
+
+SAM 2 is sure-footed from frame to frame, but cannot start in a new view, and takes a look-alike
+for an object that has left. The matcher knows the object anywhere, but is wrong more often. So
+every few frames the two views are compared. If one is empty or they disagree, each is tested
+against the best looks at the object so far, and searched afresh. A find counts only if it survives
+the cycle back to those looks, which is CCMP's own idea, and is then carried backwards in time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from footage import Masklet
+from formats.images import bounding_box
+from formats.record import direction
+from match import Match, Matcher, Picture
+from metrics import jaccard
+
+CALM, WARY = 8, 4  # frames between checks: while both views hold the object, and otherwise
+SURVIVES = 0.45  # the IoU with which a mask must come back from the cycle
+FAILS = 0.2  # below this, a track that SAM 2 picked up by itself is of something else
+BETTER = 0.3  # by how much a find must beat an unbroken track to replace it
+
+
+class Look(NamedTuple):
+    """The object in one frame."""
+
+    camera: str
+    frame: int
+    picture: Picture
+    mask: np.ndarray
+
+
+@dataclass
+class Side:
+    """One view, as time runs one way."""
+
+    masklet: Masklet
+    step: int  # 1 or -1
+    frame: int  # the last that has been tracked
+    trusted: int  # frames up to this one are settled
+    anchor: tuple[int, np.ndarray] | None = None  # the last mask known to be right
+    tracker: Iterator[np.ndarray] | None = None
+    suspect: list[int] = field(default_factory=list)  # masks since the track last broke
+    broken: bool = False
+
+    def look(self, mask: np.ndarray | None = None) -> Look:
+        footage, mask = self.masklet.footage, self.masklet[self.frame] if mask is None else mask
+        return Look(footage.name, self.frame, footage.picture(self.frame), mask)
+
+    def advance(self) -> None:
+        before, self.frame = self.frame, self.frame + self.step
+        if self.anchor and not self.tracker:
+            self.tracker = self.masklet.footage.follow(
+                *self.anchor, self.masklet.beyond(before, self.step)
+            )
+        self.masklet[self.frame] = mask = next(self.tracker) if self.tracker else None
+        self.broken |= mask is None or not continues(self.masklet[before], mask)
+        if self.broken and self.masklet.shows(self.frame):
+            self.suspect.append(self.frame)
+
+    def trust(self) -> None:
+        self.trusted, self.anchor = self.frame, (self.frame, self.masklet[self.frame])
+        self.suspect, self.broken = [], False
+
+    def disown(self) -> None:
+        """Erase the suspect masks, and SAM 2's memory of them."""
+        for frame in self.suspect:
+            self.masklet[frame] = None
+        self.suspect, self.tracker = [], None
+
+    def restart(self, mask: np.ndarray) -> None:
+        """Track on from a find, and carry it back as far as it can be followed."""
+        self.disown()
+        self.masklet[self.frame] = later = mask
+        frames = range(self.frame - self.step, self.trusted, -self.step)
+        for frame, earlier in zip(
+            frames, self.masklet.footage.follow(self.frame, mask, frames), strict=False
+        ):
+            if not continues(later, earlier):
+                break
+            self.masklet[frame] = later = earlier
+        self.trust()
+
+
+def continues(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether two frames' masks are near enough to be one thing in motion."""
+    a, b = bounding_box(before), bounding_box(after)
+    if not a or not b:
+        return False
+    gap = max(a[0] - b[2], b[0] - a[2], a[1] - b[3], b[1] - a[3])
+    return gap < 0.03 * max(before.shape)
+
+
+def clarity(mask: np.ndarray) -> float:
+    """Large and wholly in the frame is best."""
+    cut = mask[[0, -1]].any() or mask[:, [0, -1]].any()
+    return np.count_nonzero(mask) / (4 if cut else 1)
+
+
+class Witness:
+    """Remembers how the object looks, and says whether a mask is of it."""
+
+    def __init__(self, matcher: Matcher, query: Look) -> None:
+        self.matcher, self.query = matcher, query
+        self.best: dict[int, Look] = {}  # for each view
+
+    @property
+    def looks(self) -> list[Look]:
+        return [self.query, *self.best.values()]
+
+    def ask(self, look: Look, where: Look, rough: bool = True) -> Match:
+        task = direction(look.camera, where.camera)
+        return self.matcher(
+            look.picture, [look.mask], where.picture, task, where.mask.shape, rough
+        )[0]
+
+    def comes_back(self, look: Look, home: Look) -> float:
+        """A look-alike fails wherever `home` shows both: it comes back to itself."""
+        return jaccard(self.ask(look, home).mask, home.mask)
+
+    def cycle(self, look: Look) -> float:
+        return float(np.mean([self.comes_back(look, home) for home in self.looks]))
+
+    def search(self, where: Look, to_beat: float) -> np.ndarray | None:
+        """A mask unlike `where`'s own, if the surest match survives the cycle."""
+        look, match = max(
+            ((look, self.ask(look, where)) for look in self.looks),
+            key=lambda found: found[1].confidence,
+        )
+        if (
+            match.confidence < self.matcher.cfg.visible_above
+            or not match.mask.any()
+            or jaccard(match.mask, where.mask) > 0.5
+        ):
+            return None
+        if self.cycle(where._replace(mask=match.mask)) < to_beat:
+            return None
+        mask = self.ask(look, where, rough=False).mask
+        return mask if mask.any() else None
+
+    def remember(self, view: int, look: Look) -> None:
+        held = self.best.get(view, self.query if view == 0 else None)
+        if not held or clarity(look.mask) > 1.5 * clarity(held.mask):
+            self.best[view] = look
+
+
+def check(witness: Witness, sides: dict[int, Side]) -> None:
+    """sides: those that have moved on since the last check; 0 is the source and 1 the target."""
+    shown = {view: side.look() for view, side in sides.items() if side.masklet.shows(side.frame)}
+    steady = any(not side.broken for side in sides.values())  # two new tracks cannot vouch
+    if len(shown) == 2 and steady and witness.comes_back(shown[0], shown[1]) > SURVIVES:
+        for view, side in sides.items():
+            side.trust()
+            witness.remember(view, shown[view])
+        return
+    for view, side in sides.items():
+        score = witness.cycle(shown[view]) if view in shown else 0.0
+        if score < SURVIVES:
+            holds = view in shown and not side.broken
+            found = witness.search(
+                side.look(), max(SURVIVES, score + BETTER * holds) + 0.15 * holds
+            )
+            if found is None:
+                if score < FAILS and side.suspect and view in shown:
+                    side.disown()
+                continue
+            side.restart(found)
+        side.trust()
+        witness.remember(view, side.look())
+
+
+def run(witness: Witness, sides: list[Side]) -> None:
+    """Both views to their ends, their frames in the order of time."""
+    events = sorted(
+        (side.step * side.masklet.footage.times[frame], view)
+        for view, side in enumerate(sides)
+        for frame in side.masklet.beyond(side.frame, side.step)
+    )
+    waited = [0, 0]  # frames since each view's last check
+    for i, (time, view) in enumerate(events):
+        sides[view].advance()
+        waited[view] += 1
+        last = i + 1 == len(events)
+        due = max(waited) >= (WARY if any(side.broken for side in sides) else CALM)
+        if last or (due and events[i + 1][0] > time):
+            check(witness, {view: side for view, side in enumerate(sides) if waited[view]})
+            waited = [0, 0]
+
+
+def joint(
+    matcher: Matcher, source: Masklet, target: Masklet, frame: int, query: np.ndarray
+) -> None:
+    starts = [(source, frame), (target, target.footage.nearest(source.footage.times[frame]))]
+    for (masklet, start), mask in zip(starts, (query, None), strict=True):
+        masklet[start] = mask
+    witness = Witness(
+        matcher, Look(source.footage.name, frame, source.footage.picture(frame), query)
+    )
+    for step in (1, -1):
+        sides = [Side(masklet, step, start, trusted=start - step) for masklet, start in starts]
+        for side in sides:
+            if side.masklet.shows(side.frame):
+                side.trust()
+        if not sides[1].anchor:
+            check(witness, {1: sides[1]})
+        run(witness, sides)
