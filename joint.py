@@ -119,8 +119,13 @@ class Witness:
         )[0]
 
     def comes_back(self, look: Look, home: Look) -> float:
-        """A look-alike fails wherever `home` shows both: it comes back to itself."""
-        return jaccard(self.ask(look, home).mask, home.mask)
+        """The IoU with which a mask lands on `home`'s. Landing surely elsewhere counts against it.
+
+        That is what a look-alike does wherever `home` shows both: it comes back to itself.
+        """
+        mask, confidence = self.ask(look, home)
+        overlap = jaccard(mask, home.mask)
+        return -confidence if overlap < 0.05 and mask.any() and confidence > 0.5 else overlap
 
     def cycle(self, look: Look) -> float:
         return float(np.mean([self.comes_back(look, home) for home in self.looks]))

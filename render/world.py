@@ -160,7 +160,7 @@ class World:
 
         gaze = TABLE[2] * UP + 0.3 * pan * side + (0.14 + 0.08 * tilt) * out
         if self.story == "turn":  # up, towards the far wall
-            gaze = gaze + between(time, 0.7, 9.3, 1.0) * (0.75 * UP - 0.1 * out + 0.2 * side)
+            gaze = gaze + between(time, 0.5, 9.5, 0.9) * (0.75 * UP - 0.1 * out + 0.2 * side)
         ego = Camera(head, gaze, 384, 384, degrees=84, fisheye=True, roll=0.25 * roll)
         return things, {"ego": ego, "exo": self.exo}
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,14 @@ from conftest import EXACT, VECTORS, launch, run
 from miniatures import dump, write_benchmarks
 
 import evaluate
+import evaluate_videos
 from errors import Refusal
 from formats import annotations, rle
 from formats.images import nearest
 from formats.submission import evaluation_shape
 from scoring import instants, judge, summarise
 from splits import read_split
+from video_scoring import sample_frames
 
 TINY = ["--checkpoint", VECTORS / "tiny_container.pth", "--size", 64]
 QUICK = ["--steps", 2, "--batch", 2, "--val-count", 2]
@@ -249,3 +252,27 @@ def test_a_killed_evaluation_resumes_on_two_processes_to_the_same_files(root, mo
     done = launch("evaluate", *flags, "--out", "broken", processes=2)
     assert done.returncode == 0 and "resuming" in done.stdout, done.stderr
     assert load("broken/metrics.json") == load("whole/metrics.json")
+
+
+@pytest.mark.parametrize(("layout", "frames"), [("download", [0, 15, 30]), ("segswap", [0, 30])])
+def test_video_methods_run_on_ego_exo4d_tracks(root, monkeypatch, layout, frames):
+    monkeypatch.setattr(evaluate_videos, "sample_frames", partial(sample_frames, limit=3))
+    run(
+        "evaluate",
+        "--data",
+        root / layout,
+        "--split",
+        "val",
+        "--method",
+        "joint",
+        "--objects",
+        1,
+        "--size",
+        224,
+        "--save-masks",
+        "--out",
+        "out",
+    )
+    ours = load("out/metrics.json")
+    assert ours["tracks"] == 2 and ours["all"]["query_view"]["j"] > 0.5
+    assert [int(path.stem) for path in sorted(Path("out/masks/uid-1").glob("aria*/*"))] == frames
