@@ -94,9 +94,11 @@ def ttt_row(flags: Flags, runtime: Runtime) -> Row:
     def ours(cfg: TTTConfig) -> Tensor:
         return predict_with_ttt(model, model.pair(source, target), query, cfg, runtime).logits
 
-    return Row(
-        lambda: torch.cat([*map(published, settings)]), lambda: torch.cat([*map(ours, settings)])
-    )
+    def change(adapt: Callable[[TTTConfig], Tensor]) -> Tensor:  # so that doing nothing disagrees
+        return torch.cat([adapt(cfg) for cfg in settings]) - untuned
+
+    untuned = ours(TTTConfig(ttt_steps=0))
+    return Row(lambda: change(published), lambda: change(ours))
 
 
 def infer_row(flags: Flags, runtime: Runtime) -> Row:

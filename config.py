@@ -180,7 +180,7 @@ CCMP_PRESETS: dict[tuple[str, int], Typed] = {
     ("small", 2): SMALL | {"lr": 2e-5},
     ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.3, "steps": 100},
 }
-# Ten epochs of 44,102 pairs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.
+# The updates of ten epochs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.
 HANDAL_FINE_TUNING: Typed = {
     "steps": 13_782,
     "batch": 32,

@@ -130,7 +130,7 @@ class Pairs(Dataset[dict[str, Tensor]]):
             other, other_frame = urn.draw(rng)
             # Only Ego-Exo4D's names mean the same thing in two scenes.
             namesake = other.scene.layout == "egoexo" and group.name in other.scene.tracks
-            if other.scene is not group.scene and not namesake:
+            if other.scene.recording != group.scene.recording and not namesake:
                 return other, other_frame, False
         return group, frame, True
 

@@ -50,18 +50,19 @@ def evaluate_videos(
 
         @cache  # every object, direction and method shares a camera's features
         def footage(camera: str) -> Footage:
-            return tracker.footage(
-                camera, lambda i: scene.views[camera](int(frames[i])), frames.astype(float)
-            )
+            last = max(t[camera].last for t in scene.tracks.values() if camera in t)
+            own = frames[frames <= last]  # one video may end before the other
+            return tracker.footage(camera, lambda i: scene.views[camera](int(own[i])), own * 1.0)
 
         def attempt(task: Task, method: str) -> list[Outcome]:
             tracks = scene.tracks[task.object]
             known = np.concatenate([[task.frame], *(tracks[c].known for c in task[2:4] if c)])
-            span = range(
-                frames.searchsorted(known.min()), frames.searchsorted(known.max(), "right")
-            )
-            source = Masklet(footage(task.source), span)
-            target = Masklet(footage(task.target), span) if task.target else None
+            first, stop = frames.searchsorted([known.min(), known.max() + 1])
+
+            def masklet(camera: str) -> Masklet:
+                return Masklet(footage(camera), range(first, min(stop, len(footage(camera).times))))
+
+            source, target = masklet(task.source), masklet(task.target) if task.target else None
             query = tracks[task.source].mask(task.frame)
             shrunk = nearest(query, *source.footage.shape)
             tracker(
@@ -76,7 +77,7 @@ def evaluate_videos(
                 folder = (
                     out / "masks" / (method if methods[1:] else "") / file_name(scene.name) / name
                 )
-                for i in span:
+                for i in (target or source).frames:
                     write_image(folder / f"{frames[i]:05d}.png", (target or source)[i])
             here = score_masklet(scene, tracks[task.source], source, frames, skip=task.frame)
             there = (

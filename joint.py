@@ -156,8 +156,10 @@ class Witness:
 def check(witness: Witness, sides: dict[int, Side]) -> None:
     """sides: those that have moved on since the last check; 0 is the source and 1 the target."""
     shown = {view: side.look() for view, side in sides.items() if side.masklet.shows(side.frame)}
-    steady = any(not side.broken for side in sides.values())  # two new tracks cannot vouch
-    if len(shown) == 2 and steady and witness.comes_back(shown[0], shown[1]) > SURVIVES:
+    # The doubtful view asks the steady one, since only there can a look-alike give itself away.
+    asks, home = (0, 1) if 0 in sides and sides[0].broken else (1, 0)
+    both = len(shown) == 2 and not sides[home].broken
+    if both and witness.comes_back(shown[asks], shown[home]) > SURVIVES:
         for view, side in sides.items():
             side.trust()
             witness.remember(view, shown[view])

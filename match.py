@@ -14,6 +14,7 @@ from torch import Tensor
 from augment import letterbox, unletterbox
 from checkpoint import load_ccmp, resized
 from config import SHIPPED, TTT_PRESETS, MatchConfig, TTTConfig
+from errors import Refusal
 from flags import Typed, override
 from model import Pair, Prediction, View
 from pretrained.sam import Sam
@@ -44,6 +45,8 @@ class Matcher:
     ) -> None:
         """as_published: lose the small queries that the release loses, to reproduce its scores."""
         self.cfg, self.ttt_flags, self.as_published = cfg, ttt_flags or {}, as_published
+        if not cfg.ttt and any(name.startswith("ttt_") for name in self.ttt_flags):
+            raise Refusal("the --ttt-... flags act only with --ttt; add it")
         self.checkpoint = cfg.checkpoint or SHIPPED / "ccmp-small.safetensors"
         model = load_ccmp(self.checkpoint, cfg.backbone).to(runtime.device).requires_grad_(False)
         self.model = resized(model, cfg.size or model.cfg.size)

@@ -36,13 +36,16 @@ def starting_point(
         for name in STRUCTURE:
             if name in typed and typed[name] != (held := getattr(model.cfg, name)):
                 raise Refusal(f"{path} was trained with {name} {held}; leave that flag out")
+        for name in () if model.cfg.condition_block else ("backbone", "extractor"):
+            if name in typed and typed[name] != getattr(model.cfg, name):
+                raise Refusal(f"{path} holds its own backbones; leave --{name} out")
         model.cfg = override(model.cfg, typed)
         return resized(model, model.cfg.size)
 
     if path := typed.get("checkpoint"):
         path = path / "model.safetensors" if path.is_dir() else path
         return adopt(path), path, str(path)
-    if stage > 1 and typed.get("probe", True):
+    if stage == 3 or (stage == 2 and typed.get("probe", True)):
         names = [*STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
         for folder, settings in finished_runs(f"train-ccmp-stage{stage - 1}"):
             if settings["preset"] == preset and all(
@@ -51,7 +54,7 @@ def starting_point(
                 path = folder / "model.safetensors"
                 return adopt(path), path, f"{path}, from stage {stage - 1}"
         shipped = override(ModelConfig(), defaults)
-        if preset == "small" and all(getattr(shipped, n) == getattr(wanted, n) for n in names):
+        if preset == "small" and all(getattr(shipped, n) == getattr(wanted, n) for n in STRUCTURE):
             path = SHIPPED / "ccmp-small.safetensors"
             return (
                 adopt(path),

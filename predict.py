@@ -19,7 +19,7 @@ import torch
 from config import DeviceConfig, MatchConfig, Method, OutputConfig, TTTConfig
 from errors import Refusal, run_script
 from flags import flag, override, parse
-from formats.files import write_json
+from formats.files import fingerprint, write_json
 from formats.frames import is_photo, open_frames
 from formats.images import read_ids, read_query, size_text, write_image
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
@@ -159,7 +159,8 @@ def main() -> None:
                 ),
             ]
             work = partial(predict_videos, tracker, method, videos, flags.frame, query)
-        inputs, settings = [flags.source, flags.target, flags.mask], vars(flags) | vars(cfg)
+        inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]
+        settings = vars(flags) | vars(cfg) | {"inputs": fingerprint(*inputs)}
         with open_run(
             override(OutputConfig(), typed), f"predict-{method}", settings, outputs, inputs
         ) as out:

@@ -38,11 +38,15 @@ def open_run(
     if runtime is None or runtime.rank == 0:
         for folder in [cfg.out] if cfg.out else numbered(name):
             try:
-                lock = claim(folder, record, cfg.overwrite, [path for path in inputs if path])
+                lock = claim(
+                    folder, record, cfg.overwrite, [path.resolve() for path in inputs if path]
+                )
                 break
-            except Taken:
+            except Taken as reason:
                 if cfg.out:
                     raise
+                if not read_record(folder).get("finished"):  # the user may have meant to resume it
+                    print(f"not resuming: {str(reason).partition(';')[0]}")
     if runtime:
         folder = runtime.gather(folder)[0]
     try:
@@ -63,10 +67,15 @@ def numbered(name: str) -> Iterator[Path]:
     return (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
 
 
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD) if (folder / RECORD).exists() else {}
+    return record if isinstance(record, dict) and {"settings", "outputs"} <= set(record) else {}
+
+
 def finished_runs(name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """The default folders of this name whose runs finished, newest first, and their settings."""
+    """Finished training runs in default folders of this name, newest first, with settings."""
     for path in sorted(Path("runs").glob(f"{name}*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
-        if (record := read_json(path)).get("finished"):
+        if (record := read_record(path.parent)).get("finished") and "preset" in record["settings"]:
             yield path.parent, record["settings"]
 
 
@@ -82,15 +91,17 @@ def claim(
     except Timeout:
         raise Taken(f"another process is writing to {folder}; choose another --out") from None
 
-    held = read_json(folder / RECORD) if (folder / RECORD).exists() else {}
+    held = read_record(folder)
+    if not held and (folder / RECORD).exists():
+        raise Taken(f"{folder / RECORD} is another program's; choose another --out")
     ours = [folder / Path(name).name for name in held.get("outputs", [])]
     resumes = held.get("settings") == record["settings"] and not held.get("finished")
-    if overwrite or not resumes:
+    if not resumes:
         present = [p for p in {*ours, *(folder / n for n in record["outputs"])} if p.exists()]
         for path in present:
             if path not in ours:
                 raise Taken(f"{path} exists and is not from a run; move it or choose another --out")
-            if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
+            if any(s.is_relative_to(path.resolve()) or s == folder.resolve() for s in inputs):
                 raise Taken(f"{path} is an input of this run; choose another --out")
         if present and not overwrite:
             changed = [k for k, v in record["settings"].items() if held["settings"].get(k) != v]

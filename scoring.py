@@ -77,13 +77,21 @@ def mean(values: list[float]) -> float | None:
     return math.fsum(values) / len(values) if values else None
 
 
-def iou_by(labelled: Iterable[tuple[str, Score]]) -> dict[str, Any]:
-    groups: dict[str, list[float]] = {}
-    for label, score in labelled:
-        groups.setdefault(label, []).append(score.iou)
+def means_by(labelled: Iterable[tuple[str, Result]]) -> dict[str, Any]:
+    """Only visible objects have a size, so of VA only its visible half can be split up."""
+    groups: dict[str, list[tuple[Score, float]]] = {}
+    for label, result in labelled:
+        if label and result.score:
+            groups.setdefault(label, []).append((result.score, result.confidence))
     return {
-        label: {"iou": mean(groups[label]), "queries": len(groups[label])}
-        for label in sorted(groups)
+        label: {
+            key: mean([getattr(score, key) for score, _ in group]) for key in ("iou", "le", "ca")
+        }
+        | {
+            "visible_recall": mean([confidence > 0.5 for _, confidence in group]),
+            "queries": len(group),
+        }
+        for label, group in sorted(groups.items())
     }
 
 
@@ -102,8 +110,7 @@ def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
         rows = [
             r for r in results if r.visible is not None and way in ("all", direction(*r.query[2:4]))
         ]
-        scored = [(scenes[r.query.scene].scenario, r.score) for r in rows if r.score]
-        scores = [score for _, score in scored]
+        scores = [r.score for r in rows if r.score]
         union, total = (
             sum(s.union for s in scores),
             len(expected) if way == "all" else expected.count(way),
@@ -119,8 +126,8 @@ def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
             "visible_queries": len(scores),
             "expected_queries": total,
             "partial": len(rows) < total or bool(unlabelled),
-            "by_size": iou_by((size_of(s), s) for s in scores),
-            "by_scenario": iou_by((scenario, s) for scenario, s in scored if scenario),
+            "by_size": means_by((size_of(r.score), r) for r in rows if r.score),
+            "by_scenario": means_by((scenes[r.query.scene].scenario, r) for r in rows),
         }
 
     ways = [

@@ -49,11 +49,7 @@ def usable(split: Split, root: Path) -> Split:
 def hold_out(split: Split) -> tuple[Split, Split]:
     """A tenth of the scenes, at least one, chosen by a hash of their names."""
 
-    def draw(name: str) -> int:
-        recording = name.partition("/rgb/")[0]  # HANDAL-X's pairs of one recording stay together
-        return int(hashlib.sha256(recording.encode()).hexdigest(), 16)
-
-    draws = [draw(scene.name) for scene in split.scenes]
+    draws = [int(hashlib.sha256(s.recording.encode()).hexdigest(), 16) for s in split.scenes]
     held = {d for d in draws if d % 10 == 0}
     if not held or held == set(draws):
         held = {min(draws)}

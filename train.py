@@ -12,7 +12,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -115,6 +115,8 @@ def validate(
 ) -> tuple[dict[str, float], np.ndarray]:
     """The scores, and a picture of the first few examples."""
     rows: list[dict] = []
+    if count <= 128:  # starting workers would take longer
+        speed = replace(speed, workers=0)
     for batch in load(examples, share(count, speed.micro_batch, runtime), speed, runtime):
         with runtime.autocast():
             rows += objective.validate(batch)
@@ -240,7 +242,9 @@ def main() -> None:
         settings |= {"preset": preset, "checkpoint": origin and fingerprint(origin)}
         settings |= {"scenes": [len(split.scenes) for split in training + validation]}
         name, output = f"train-{flags.method}-stage{flags.stage}", override(OutputConfig(), typed)
-        with open_run(output, name, settings, OUTPUTS, [origin], runtime) as out:
+        with open_run(
+            output, name, settings, OUTPUTS, [origin, *data.data, *flags.val_data], runtime
+        ) as out:
             runtime.say(f"out: {out}")
             skipped = {k: v for split in training + validation for k, v in split.skipped.items()}
             if skipped and runtime.rank == 0:

@@ -43,8 +43,7 @@ def last_frames(take: Take) -> dict[str, int]:
     last: dict[str, int] = {}
     for cameras in take.tracks.values():
         for camera, track in cameras.items():
-            ends = [*track.visible[-1:], *track.known[-1:], last.get(camera, 0)]
-            last[camera] = int(max(ends))
+            last[camera] = max(track.last, last.get(camera, 0))
     return last
 
 

@@ -6,8 +6,10 @@
 """
 
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,7 @@ def read_folders(root: Path) -> Split:
 
 def read_scene(folder: Path) -> Scene:
     views = {name: open_frames(path) for name, path in by_name(folder / "views").items()}
+    check_in_step(views.values())
     files: dict[str, dict[int, Path]] = {}
     for name, path in by_name(folder / "masks").items():
         if name not in views:
@@ -49,8 +52,13 @@ def read_scene(folder: Path) -> Scene:
             fits = ids.shape
             shown[name][frame] = object_ids(ids)
 
+    objects = {i for frames in shown.values() for ids in frames.values() for i in ids}
+    if {1, 255} <= objects:  # white alone is object 1, but beside other greys it is 255
+        raise Refusal(
+            f"{folder} uses white as one of several objects; save its ids as 1, 2, 3, ..."
+        )
     tracks: dict[str, dict[str, Track]] = {}
-    for i in sorted({i for frames in shown.values() for ids in frames.values() for i in ids}):
+    for i in sorted(objects):
         tracks[str(i)] = {
             name: Track(
                 visible=np.array([frame for frame, ids in frames.items() if i in ids], int),
@@ -74,12 +82,21 @@ def by_name(folder: Path) -> dict[str, Path]:
     return found
 
 
+def number(path: Path) -> int | str:
+    digits = re.findall(r"\d+", path.stem)
+    return int(digits[-1]) if digits else path.stem
+
+
+def check_in_step(views: Iterable[Frames]) -> None:
+    """Frame folders are paired by position, so one dropped frame would shift all the rest."""
+    for a, b in combinations([view.paths for view in views if isinstance(view, Stills)], 2):
+        for here, there in zip(a, b, strict=False):
+            if number(a[0]) == number(b[0]) and number(here) != number(there):
+                raise Refusal(f"{here} would be paired with {there}; give both the same frames")
+
+
 def number_masks(folder: Path, view: Frames) -> dict[int, Path]:
     """A mask belongs to the frame file with its number, or to that frame of a video, from 0."""
-
-    def number(path: Path) -> int | str:
-        digits = re.findall(r"\d+", path.stem)
-        return int(digits[-1]) if digits else path.stem
 
     frames: dict[int | str, int] = {i: i for i in range(len(view))}
     if isinstance(view, Stills) and len(view) > 1:

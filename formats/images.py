@@ -62,10 +62,15 @@ def read_ids(path: Path) -> np.ndarray:
     else:
         r, g, b, alpha = (np.asarray(band) for band in image.convert("RGBA").split())
         ids = strength = np.maximum(np.maximum(r, g), b)
-        if alpha.min() < alpha.max():
-            ids = strength = alpha
-        elif (r != g).any() or (g != b).any():
+        coloured = (r != g) | (g != b)
+        if coloured.any():
             ids = r.astype(np.int32) << 16 | g.astype(np.int32) << 8 | b
+        if alpha.min() < alpha.max():
+            solid = alpha > 0
+            flat = alpha[solid].min() == alpha.max() and len(np.unique(ids[solid])) <= 16
+            if flat and coloured[solid].any():  # paint on a clear layer, not a cut-out photo
+                return np.maximum(ids, 1) * solid
+            ids = strength = alpha
 
     top = strength.max()
     between = (ids != 0) & (ids != ids.flat[strength.argmax()])

@@ -26,6 +26,10 @@ class Track:
     mask: Callable[[int], np.ndarray]  # a visible frame -> (H, W) bool, at the labels' own size
     shape: tuple[int, int] | None = None  # that size, where it may differ from the pictures'
 
+    @property
+    def last(self) -> int:
+        return int(max([0, *self.visible[-1:], *self.known[-1:]]))
+
     def shows(self, frame: int) -> bool:
         return holds(self.visible, frame)
 
@@ -47,6 +51,11 @@ class Scene:
     tracks: dict[str, dict[str, Track]]  # object -> camera -> its masks there
     layout: Layout = "folders"
     scenario: str = ""
+
+    @property
+    def recording(self) -> str:
+        """HANDAL-X cuts many scenes from one recording; elsewhere each is its own."""
+        return self.name.partition("/rgb/")[0]
 
     def camera_pairs(self, name: str) -> Iterator[tuple[str, str]]:
         """The (source, target) cameras between which this object is scored."""

@@ -61,6 +61,8 @@ class Video:
         with open_video(self.path) as container:
             stream = container.streams.video[0]
             unit, end, promised = float(stream.time_base or 0), 0.0, container.duration or 0
+            # AVI stamps frames in the order of decoding, which B-frames change.
+            reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
             try:
                 for packet in container.demux():
                     if packet.pts is not None:  # sound may outlast the pictures
@@ -69,6 +71,8 @@ class Video:
                         )
                     if packet.stream.index != stream.index:
                         continue
+                    if packet.size and (packet.pts is None or reordered):
+                        raise Refusal(f"{self.path} does not time its frames; export it as MP4")
                     if packet.pts is not None and packet.is_keyframe:
                         keyframes.append(packet.pts)
                     # A trimmed clip still holds the frames before the cut, marked to be discarded.
@@ -77,7 +81,7 @@ class Video:
             except av.FFmpegError as error:
                 raise Refusal(f"{self.path} is damaged ({error.strerror}); copy it again") from None
         if not shown:
-            raise Refusal(f"{self.path} has no timed frames; export it as MP4")
+            raise Refusal(f"{self.path} has no frames; copy it again")
         if end < promised / av.time_base - 0.5:  # Matroska keeps its index at the lost end
             raise Refusal(
                 f"{self.path} is cut short at {end:.1f} s of a longer video; copy it again"

@@ -51,6 +51,16 @@ def test_visible_absent_and_unknown_are_kept_apart(scene):
         (lambda s: write_ids(s / "masks/wrist/10.png", ids(1).T), "is 20x30 but its view"),
         (lambda s: write_ids(s / "masks/top.png", ids(1)), "no view of that name"),
         (lambda s: write_ids(s / "masks/wrist/40.png", ids(1)), "none of its view's 11 frames"),
+        (
+            lambda s: shutil.copytree(
+                s / "views/wrist", s / "views/top", ignore=lambda *_: ["4.png"]
+            ),
+            "would be paired",
+        ),
+        (
+            lambda s: write_image(s / "masks/side.v2.png", ids(1) * 128 + ids(2) // 2 * 255),
+            "uses white",
+        ),
         (lambda s: shutil.rmtree(s / "masks"), "needs both"),
         (lambda s: shutil.rmtree(s / "views"), "holds no scenes"),
     ],

@@ -106,3 +106,10 @@ def test_names_stay_distinct_and_inside_their_folder():
     safe = [file_name(name) for name in names]
     assert len(set(safe)) == len(names) and safe[-1] == names[-1]
     assert not any(s.startswith(".") or set(s) & set("/\\:") for s in safe)
+
+
+def test_colours_painted_on_a_clear_layer_are_separate_objects():
+    layer = np.zeros((20, 30, 4), np.uint8)
+    layer[:5], layer[10:12] = (255, 0, 0, 255), (0, 255, 0, 255)
+    Image.fromarray(layer).save("layer.png")
+    assert images.object_ids(read_ids(Path("layer.png"))) == [0x00FF00, 0xFF0000]

@@ -39,8 +39,9 @@ def test_only_overwrite_replaces_a_run_and_nothing_replaces_a_users_file():
     for text, cause in [("a", "a finished run"), ("b", "its text differs")]:
         with pytest.raises(Refusal, match=cause):
             write(text, out)
-    with pytest.raises(Refusal, match="is an input"):
-        write("b", out, overwrite=True, inputs=[out / "result"])
+    for source in (out / "result", out):
+        with pytest.raises(Refusal, match="is an input"):
+            write("b", out, overwrite=True, inputs=[source])
     assert (out / "result").read_text() == "a"
     assert write("b", out, overwrite=True) == (out, False) and (out / "notes").exists()
     Path("result").write_text("mine")
@@ -78,3 +79,15 @@ def test_every_script_explains_itself(script, capsys):
     with pytest.raises(SystemExit):
         run(script, "--help")
     assert "--out" in capsys.readouterr().out
+
+
+def test_a_killed_run_resumes_even_if_its_command_said_overwrite():
+    with pytest.raises(KeyboardInterrupt):
+        write("a", Path("out"), overwrite=True, fail=True)
+    assert write("a", Path("out"), overwrite=True) == (Path("out"), True)
+
+
+def test_another_programs_record_is_left_alone():
+    Path("run.json").write_text("[1]")
+    with pytest.raises(Refusal, match="another program"):
+        write("a", Path(), overwrite=True)

@@ -241,3 +241,14 @@ def test_one_command_compares_the_methods(videos, capsys):
         metrics.jaccard(read_ids(a) > 0, read_ids(b) == 1) for a, b in zip(saved, true, strict=True)
     ]
     assert summary["ego-exo"]["j"] == pytest.approx(np.mean(js))
+
+
+def test_evaluation_takes_views_of_different_lengths():
+    clip = Video(USER_FILES / "videos/hevc.mp4")
+    for view, length in (("ego", 3), ("exo", 2)):
+        for i in range(length):
+            write_image(Path(f"scene/views/{view}/{i}.png"), clip[i])
+            write_image(Path(f"scene/masks/{view}/{i}.png"), box_in(i, 320, 192))
+    run("evaluate", "--data", "scene", "--size", 224, "--out", "out")
+    summary = json.loads(Path("out/metrics.json").read_text())
+    assert summary["tracks"] == 2 and summary["methods"]["joint"]["all"]["j"] > 0.8

@@ -108,3 +108,12 @@ def test_what_is_written_reads_back_also_through_a_kept_index(monkeypatch):
     assert [number_shown(copy[i]) for i in (24, 3, 12)] == [24, 3, 12]
     assert copy[0].shape == (194, 322, 3) and copy.times[1] == pytest.approx(1 / 29.97, 1e-3)
     assert np.abs(cell(copy[0], 7.5, 3) - PATCHES[0]).max() <= 4
+
+
+def test_an_avi_whose_frames_are_reordered_is_refused_not_misread():
+    original = Video(USER_FILES / "videos/hevc.mp4")
+    with write_video(Path("clip.avi"), 30) as append:
+        for i in range(20):
+            append(original[i])
+    with pytest.raises(Refusal, match="export it as MP4"):
+        len(Video(Path("clip.avi")))
