@@ -22,7 +22,7 @@ from metrics import jaccard
 CALM, WARY = 8, 4  # frames between checks: while both views hold the object, and otherwise
 SURVIVES = 0.45  # the IoU with which a mask must come back from the cycle
 FAILS = 0.2  # below this, a track that SAM 2 picked up by itself is of something else
-BETTER = 0.3  # by how much a find must beat an unbroken track to replace it
+OUSTS = 0.6  # what a find needs to replace an unbroken track; it must also lead by SURVIVES
 
 
 class Look(NamedTuple):
@@ -114,9 +114,8 @@ class Witness:
 
     def ask(self, look: Look, where: Look, rough: bool = True) -> Match:
         task = direction(look.camera, where.camera)
-        return self.matcher(
-            look.picture, [look.mask], where.picture, task, where.mask.shape, rough
-        )[0]
+        shape = where.mask.shape
+        return self.matcher(look.picture, [look.mask], where.picture, task, shape, rough)[0]
 
     def comes_back(self, look: Look, home: Look) -> float:
         """The IoU with which a mask lands on `home`'s. Landing surely elsewhere counts against it.
@@ -132,15 +131,9 @@ class Witness:
 
     def search(self, where: Look, to_beat: float) -> np.ndarray | None:
         """A mask unlike `where`'s own, if the surest match survives the cycle."""
-        look, match = max(
-            ((look, self.ask(look, where)) for look in self.looks),
-            key=lambda found: found[1].confidence,
-        )
-        if (
-            match.confidence < self.matcher.cfg.visible_above
-            or not match.mask.any()
-            or jaccard(match.mask, where.mask) > 0.5
-        ):
+        matches = [(look, self.ask(look, where)) for look in self.looks]
+        look, match = max(matches, key=lambda pair: pair[1].confidence)
+        if not self.matcher.believes(match) or jaccard(match.mask, where.mask) > 0.5:
             return None
         if self.cycle(where._replace(mask=match.mask)) < to_beat:
             return None
@@ -167,10 +160,9 @@ def check(witness: Witness, sides: dict[int, Side]) -> None:
     for view, side in sides.items():
         score = witness.cycle(shown[view]) if view in shown else 0.0
         if score < SURVIVES:
-            holds = view in shown and not side.broken
-            found = witness.search(
-                side.look(), max(SURVIVES, score + BETTER * holds) + 0.15 * holds
-            )
+            unbroken = view in shown and not side.broken
+            to_beat = max(OUSTS, score + SURVIVES) if unbroken else SURVIVES
+            found = witness.search(side.look(), to_beat)
             if found is None:
                 if score < FAILS and side.suspect and view in shown:
                     side.disown()

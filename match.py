@@ -66,6 +66,10 @@ class Matcher:
         method = f"{' + '.join(steps)} at {self.model.cfg.size} pixels"
         return f"{method}\nweights: {weights}\ndevice: {self.runtime}"
 
+    def believes(self, match: Match) -> bool:
+        """Whether the object counts as visible."""
+        return match.confidence >= self.cfg.visible_above and bool(match.mask.any())
+
     def picture(self, photo: np.ndarray) -> Picture:
         size, patch = self.model.cfg.size, self.model.backbone.cfg.patch
         if self.model.cfg.letterbox:

@@ -101,9 +101,9 @@ def predict_photo(
     task: str,
     out: Path,
 ) -> str:
-    [(mask, confidence)] = matcher(matcher.picture(source), [query], matcher.picture(target), task)
-    visible = confidence >= matcher.cfg.visible_above and bool(mask.any())
-    mask = mask if visible else np.zeros_like(mask)
+    [match] = matcher(matcher.picture(source), [query], matcher.picture(target), task)
+    visible, confidence = matcher.believes(match), match.confidence
+    mask = match.mask if visible else np.zeros_like(match.mask)
     verdict = f"{'found' if visible else 'not visible'}, confidence {confidence:.2f}"
     panels = (
         overlay(source, query, QUERY, 540, caption="query"),

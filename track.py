@@ -25,9 +25,7 @@ def match_frame(
     """The source's mask at frame `here`, found in the target's frame `there`."""
     a, b = source.footage, target.footage
     [match] = matcher(a.picture(here), [source[here]], b.picture(there), direction(a.name, b.name))
-    return (
-        match.mask if match.confidence >= matcher.cfg.visible_above and match.mask.any() else None
-    )
+    return match.mask if matcher.believes(match) else None
 
 
 def match_then_track(

@@ -125,9 +125,8 @@ def validate(
     rows = [row for part in runtime.gather(rows) for row in part]
     pictures = [objective.preview(examples[i], row) for i, row in enumerate(rows[:PREVIEWS])]
     pictures += [np.full_like(pictures[0], 255)] * (len(pictures) % 2)
-    return objective.scores(rows), np.vstack(
-        [np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)]
-    )
+    sheet = np.vstack([np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)])
+    return objective.scores(rows), sheet
 
 
 def train(
@@ -184,11 +183,8 @@ def train(
     steps, saved_at = range(state.step, cfg.steps), time.monotonic()
     indices = ([step * cfg.batch + i for i in part] for step in steps for part in mine)
     batches = load(examples, indices, speed, runtime)
-    for _ in (
-        bar := tqdm(
-            steps, initial=state.step, total=cfg.steps, unit="step", disable=None if chief else True
-        )
-    ):
+    bar = tqdm(steps, initial=state.step, total=cfg.steps, disable=None if chief else True)
+    for _ in bar:
         sums = accumulate(network, batches, len(mine), weight, runtime)
         norm = nn.utils.clip_grad_norm_(state.weights.values(), cfg.clip or math.inf)
         parts = runtime.gather(torch.stack([*sums.values()]).tolist())
@@ -233,25 +229,21 @@ def main() -> None:
         runtime.say(f"data: {', '.join(map(describe, training))}")
         runtime.say(f"validation: {', '.join(map(describe, validation))}")
         runtime.say(f"preset: {preset}, stage {flags.stage}\nweights: {weights}\ndevice: {runtime}")
-        examples = objective.examples(
-            [s.scenes for s in training], cfg.seed * 4 + flags.stage, True
-        )
-        held_out = objective.examples([s.scenes for s in validation], 0, False)
+        seed = cfg.seed * 4 + flags.stage  # each stage sees other examples
+        examples = objective.examples([s.scenes for s in training], seed, training=True)
+        held_out = objective.examples([s.scenes for s in validation], 0, training=False)
 
         settings = vars(flags) | vars(data) | vars(cfg) | objective.settings
         settings |= {"preset": preset, "checkpoint": origin and fingerprint(origin)}
         settings |= {"scenes": [len(split.scenes) for split in training + validation]}
         name, output = f"train-{flags.method}-stage{flags.stage}", override(OutputConfig(), typed)
-        with open_run(
-            output, name, settings, OUTPUTS, [origin, *data.data, *flags.val_data], runtime
-        ) as out:
+        inputs = [origin, *data.data, *flags.val_data]
+        with open_run(output, name, settings, OUTPUTS, inputs, runtime) as out:
             runtime.say(f"out: {out}")
             skipped = {k: v for split in training + validation for k, v in split.skipped.items()}
             if skipped and runtime.rank == 0:
                 write_json(out / "skipped.json", skipped)
-                runtime.say(
-                    f"the {len(skipped)} skipped scenes are listed in {out / 'skipped.json'}"
-                )
+                runtime.say(f"{out / 'skipped.json'} lists the {len(skipped)} skipped scenes")
             train(objective, examples, held_out, cfg, speed, runtime, out)
 
 

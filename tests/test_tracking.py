@@ -19,7 +19,7 @@ from errors import Refusal
 from footage import Footage, Masklet
 from formats.images import read_ids, write_image
 from formats.video import Video, write_video
-from match import Match
+from match import Match, Matcher
 from pretrained.sam import VideoSam, sam_input
 from routes import ROUTES
 
@@ -50,7 +50,7 @@ def pick(mask, letter):
 class Gullible:
     """A matcher that is sure of the look-alike unless the object is there beside it."""
 
-    cfg = MatchConfig()
+    cfg, believes = MatchConfig(), Matcher.believes
 
     def __call__(self, source, masks, target, *_):
         return [Match(pick(masks[0], target), float(target != "."))]
