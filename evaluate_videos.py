@@ -19,6 +19,7 @@ from video_scoring import (
     Outcome,
     Task,
     list_tasks,
+    query_frame,
     sample_frames,
     score_masklet,
     summarise_tracks,
@@ -56,6 +57,7 @@ def evaluate_videos(
 
         def attempt(task: Task, method: str) -> list[Outcome]:
             tracks = scene.tracks[task.object]
+            task = task._replace(frame=query_frame(tracks[task.source], frames))
             known = np.concatenate([[task.frame], *(tracks[c].known for c in task[2:4] if c)])
             first, stop = frames.searchsorted([known.min(), known.max() + 1])
 

@@ -4,7 +4,8 @@ SAM 2 is sure-footed from frame to frame, but cannot start in a new view, and ta
 for an object that has left. The matcher knows the object anywhere, but is wrong more often. So
 every few frames the two views are compared. If one is empty or they disagree, each is tested
 against the best looks at the object so far, and searched afresh. A find counts only if it survives
-the cycle back to those looks, which is CCMP's own idea, and is then carried backwards in time.
+the cycle back to those looks, which is CCMP's own idea, and is then carried backwards in time. It
+stays under suspicion until a later check agrees.
 """
 
 from collections.abc import Iterator
@@ -20,9 +21,11 @@ from match import Match, Matcher, Picture
 from metrics import jaccard
 
 CALM, WARY = 8, 4  # frames between checks: while both views hold the object, and otherwise
-SURVIVES = 0.45  # the IoU with which a mask must come back from the cycle
-FAILS = 0.2  # below this, a track that SAM 2 picked up by itself is of something else
-OUSTS = 0.6  # what a find needs to replace an unbroken track; it must also lead by SURVIVES
+# A mask's score is the IoU with which it comes back from the cycle, times the matcher's confidence.
+FOUND = 0.45  # what a new find needs, counting the confidence on the way out too
+HOLDS = 0.4  # what a mask that SAM 2 has tracked needs
+FAILS = 0.1  # below this, a suspect track is of something else
+LEAD = 0.3  # by how much a find must beat an unbroken track to replace it
 
 
 class Look(NamedTuple):
@@ -41,11 +44,14 @@ class Side:
     masklet: Masklet
     step: int  # 1 or -1
     frame: int  # the last that has been tracked
-    trusted: int  # frames up to this one are settled
+    settled: int  # no find is carried back to this frame, or beyond
+    born: int  # where the last trusted track began
     anchor: tuple[int, np.ndarray] | None = None  # the last mask known to be right
     tracker: Iterator[np.ndarray] | None = None
-    suspect: list[int] = field(default_factory=list)  # masks since the track last broke
+    suspect: list[int] = field(default_factory=list)  # frames since the track last broke
     broken: bool = False
+    found: bool = False  # whether the track runs unbroken from a find that is not yet confirmed
+    marked: bool = False  # whether the track runs unbroken from the user's own mask
 
     def look(self, mask: np.ndarray | None = None) -> Look:
         footage, mask = self.masklet.footage, self.masklet[self.frame] if mask is None else mask
@@ -58,13 +64,18 @@ class Side:
                 *self.anchor, self.masklet.beyond(before, self.step)
             )
         self.masklet[self.frame] = mask = next(self.tracker) if self.tracker else None
-        self.broken |= mask is None or not continues(self.masklet[before], mask)
+        if mask is None or not continues(self.masklet[before], mask):
+            if self.found:  # it left before the next check, and keeps the benefit of the doubt
+                self.suspect = []
+            self.broken, self.found, self.marked = True, False, False
         if self.broken and self.masklet.shows(self.frame):
             self.suspect.append(self.frame)
 
     def trust(self) -> None:
-        self.trusted, self.anchor = self.frame, (self.frame, self.masklet[self.frame])
-        self.suspect, self.broken = [], False
+        if self.suspect:
+            self.born = min(self.suspect, key=lambda frame: frame * self.step)
+        self.settled, self.anchor = self.frame, (self.frame, self.masklet[self.frame])
+        self.suspect, self.broken, self.found = [], False, False
 
     def disown(self) -> None:
         """Erase the suspect masks, and SAM 2's memory of them."""
@@ -75,15 +86,21 @@ class Side:
     def restart(self, mask: np.ndarray) -> None:
         """Track on from a find, and carry it back as far as it can be followed."""
         self.disown()
+        footage, step = self.masklet.footage, self.step
+        self.tracker = footage.follow(self.frame, mask, self.masklet.beyond(self.frame, step))
         self.masklet[self.frame] = later = mask
-        frames = range(self.frame - self.step, self.trusted, -self.step)
-        for frame, earlier in zip(
-            frames, self.masklet.footage.follow(self.frame, mask, frames), strict=False
-        ):
+        self.suspect, self.broken, self.found, self.marked = [self.frame], True, True, False
+        frames = range(self.frame - step, self.settled, -step)
+        for frame, earlier in zip(frames, footage.follow(self.frame, mask, frames), strict=False):
             if not continues(later, earlier):
                 break
             self.masklet[frame] = later = earlier
-        self.trust()
+            self.suspect.append(frame)
+
+    def reopen(self) -> None:
+        """The unbroken track was of something else, and so it was from its start."""
+        self.suspect, self.anchor = list(range(self.born, self.frame + self.step, self.step)), None
+        self.settled = self.born - self.step
 
 
 def continues(before: np.ndarray, after: np.ndarray) -> bool:
@@ -108,9 +125,15 @@ class Witness:
         self.matcher, self.query = matcher, query
         self.best: dict[int, Look] = {}  # for each view
 
-    @property
-    def looks(self) -> list[Look]:
-        return [self.query, *self.best.values()]
+    def looks(self, without: int | None = None) -> list[Look]:
+        """The query and the best looks, less one view's. A sliver of a query gives way to them."""
+        best = [look for view, look in self.best.items() if view != without]
+        sliver = (
+            0 in self.best
+            and without != 0
+            and clarity(self.best[0].mask) > 4 * clarity(self.query.mask)
+        )
+        return best if sliver else [self.query, *best]
 
     def ask(self, look: Look, where: Look, rough: bool = True) -> Match:
         task = direction(look.camera, where.camera)
@@ -118,24 +141,28 @@ class Witness:
         return self.matcher(look.picture, [look.mask], where.picture, task, shape, rough)[0]
 
     def comes_back(self, look: Look, home: Look) -> float:
-        """The IoU with which a mask lands on `home`'s. Landing surely elsewhere counts against it.
+        """A mask's score against one look. Landing surely elsewhere counts against it.
 
         That is what a look-alike does wherever `home` shows both: it comes back to itself.
         """
         mask, confidence = self.ask(look, home)
         overlap = jaccard(mask, home.mask)
-        return -confidence if overlap < 0.05 and mask.any() and confidence > 0.5 else overlap
+        return (
+            -confidence
+            if overlap < 0.05 and mask.any() and confidence > 0.5
+            else overlap * confidence
+        )
 
-    def cycle(self, look: Look) -> float:
-        return float(np.mean([self.comes_back(look, home) for home in self.looks]))
+    def cycle(self, look: Look, homes: list[Look]) -> float:
+        return float(np.mean([self.comes_back(look, home) for home in homes]))
 
-    def search(self, where: Look, to_beat: float) -> np.ndarray | None:
+    def search(self, where: Look, homes: list[Look], to_beat: float) -> np.ndarray | None:
         """A mask unlike `where`'s own, if the surest match survives the cycle."""
-        matches = [(look, self.ask(look, where)) for look in self.looks]
+        matches = [(look, self.ask(look, where)) for look in homes]
         look, match = max(matches, key=lambda pair: pair[1].confidence)
         if not self.matcher.believes(match) or jaccard(match.mask, where.mask) > 0.5:
             return None
-        if self.cycle(where._replace(mask=match.mask)) < to_beat:
+        if match.confidence * self.cycle(where._replace(mask=match.mask), homes) < to_beat:
             return None
         mask = self.ask(look, where, rough=False).mask
         return mask if mask.any() else None
@@ -146,30 +173,40 @@ class Witness:
             self.best[view] = look
 
 
+def review(witness: Witness, view: int, side: Side) -> None:
+    """Test one view's mask against the looks, and search the view if that fails."""
+    shown = side.masklet.shows(side.frame)
+    unbroken = shown and not side.broken
+    homes = witness.looks(without=view if unbroken else None)  # a track cannot vouch for itself
+    score = witness.cycle(side.look(), homes) if shown else 0.0
+    if score >= HOLDS:
+        side.trust()
+        return witness.remember(view, side.look())
+    found = witness.search(side.look(), homes, max(FOUND, score + LEAD) if unbroken else FOUND)
+    if found is not None:
+        if unbroken and not side.marked:
+            side.reopen()
+            witness.best.pop(view, None)
+        side.restart(found)
+    elif shown and score < FAILS and side.suspect:
+        side.disown()
+
+
 def check(witness: Witness, sides: dict[int, Side]) -> None:
     """sides: those that have moved on since the last check; 0 is the source and 1 the target."""
     shown = {view: side.look() for view, side in sides.items() if side.masklet.shows(side.frame)}
+    if 0 in shown and sides[0].marked:
+        witness.remember(0, shown[0])
     # The doubtful view asks the steady one, since only there can a look-alike give itself away.
     asks, home = (0, 1) if 0 in sides and sides[0].broken else (1, 0)
     both = len(shown) == 2 and not sides[home].broken
-    if both and witness.comes_back(shown[asks], shown[home]) > SURVIVES:
-        for view, side in sides.items():
+    agree = both and witness.comes_back(shown[asks], shown[home]) >= FOUND
+    for view, side in sides.items():
+        if agree:
             side.trust()
             witness.remember(view, shown[view])
-        return
-    for view, side in sides.items():
-        score = witness.cycle(shown[view]) if view in shown else 0.0
-        if score < SURVIVES:
-            unbroken = view in shown and not side.broken
-            to_beat = max(OUSTS, score + SURVIVES) if unbroken else SURVIVES
-            found = witness.search(side.look(), to_beat)
-            if found is None:
-                if score < FAILS and side.suspect and view in shown:
-                    side.disown()
-                continue
-            side.restart(found)
-        side.trust()
-        witness.remember(view, side.look())
+        else:
+            review(witness, view, side)
 
 
 def run(witness: Witness, sides: list[Side]) -> None:
@@ -200,10 +237,11 @@ def joint(
         matcher, Look(source.footage.name, frame, source.footage.picture(frame), query)
     )
     for step in (1, -1):
-        sides = [Side(masklet, step, start, trusted=start - step) for masklet, start in starts]
+        sides = [Side(masklet, step, start, start - step, start) for masklet, start in starts]
         for side in sides:
             if side.masklet.shows(side.frame):
                 side.trust()
+        sides[0].marked = True
         if not sides[1].anchor:
             check(witness, {1: sides[1]})
         run(witness, sides)

@@ -14,16 +14,17 @@ from formats.submission import DIRECTIONS
 from scoring import at_scoring_size, mean, number
 
 THRESHOLDS = (0.1, 0.3, 0.5, 0.7)  # the p of R@p
+ENOUGH = 0.001  # of the picture: the size from which CCMP reports working (its Figure 4)
 
 
 class Task(NamedTuple):
-    """One object, asked for in the first frame in which the source shows it."""
+    """One object, one source and one target."""
 
     scene: str
     object: str
     source: str
     target: str | None  # None in a scene with one camera
-    frame: int
+    frame: int = -1  # of the query, once it is chosen
 
 
 class FrameScore(NamedTuple):
@@ -69,8 +70,18 @@ def list_tasks(scene: Scene, frames: np.ndarray, objects: int | None) -> list[Ta
         for source, target in [*scene.camera_pairs(name), *alone]:
             shown = np.intersect1d(tracks[source].visible, frames)
             if len(shown) and len(np.intersect1d(tracks[target or source].known, frames)) > 1:
-                tasks.append(Task(scene.name, name, source, target, int(shown[0])))
+                tasks.append(Task(scene.name, name, source, target))
     return tasks
+
+
+def query_frame(track: Track, frames: np.ndarray) -> int:
+    """The first frame with enough of the object to mark, or failing that the one with the most."""
+    areas = {}
+    for frame in np.intersect1d(track.visible, frames).tolist():
+        areas[frame] = track.mask(frame).mean()
+        if areas[frame] >= ENOUGH:
+            return frame
+    return max(areas, key=areas.__getitem__)
 
 
 def score_masklet(

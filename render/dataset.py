@@ -30,7 +30,7 @@ BUILT_IN = {
     "train": SceneConfig(count=48, frames=3, fps=0.5),
     "val": SceneConfig(count=16),
     "test": SceneConfig(count=8),
-    "test videos": SceneConfig(count=21, frames=24),
+    "test videos": SceneConfig(seed=1, count=21, frames=24),
     "demo": SceneConfig(count=1),
 }
 

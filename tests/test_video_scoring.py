@@ -3,7 +3,7 @@ import pytest
 
 import metrics
 from formats.record import Scene, Track
-from video_scoring import FrameScore, Outcome, Task, figures, sample_frames, subsets
+from video_scoring import FrameScore, Outcome, Task, figures, query_frame, sample_frames, subsets
 
 
 def scores(js, area=0.1):
@@ -71,3 +71,11 @@ def test_at_most_600_frames_and_every_label_that_fits(seed):
         and list(frames[[0, -1]]) == list(labelled[[0, -1]])
     )
     assert np.isin(labelled, frames).sum() == min(len(labelled), 600)
+
+
+def test_the_query_is_the_first_frame_with_enough_to_mark():
+    def chosen(*pixels):
+        frames = np.arange(len(pixels))
+        return query_frame(Track(frames, frames, lambda i: np.arange(10_000) < pixels[i]), frames)
+
+    assert [chosen(10, 500), chosen(3, 20, 500), chosen(3, 8, 5)] == [0, 1, 1]
