@@ -88,7 +88,8 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
             for frame in visible:
                 offsets.append(store.tell() - start)
                 store.write(lines[frame].encode() + b"\n")
-            known = sorted(set(known) - {int(frame) for frame, line in masks.items() if not line})
+            lost = {int(frame) for frame, line in masks.items() if not line}
+            known = sorted(set(map(int, known)) - lost)
             numbers.append(np.array(visible + offsets + known, np.int32))
             shape = lines[visible[0]].split(" ", 2)[:2] if visible else []
             return [start, len(visible), len(known), *map(int, shape)]
