@@ -168,8 +168,9 @@ def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None
     cfg = override(MatchConfig(refine=not as_published), typed)
     matcher = Matcher(cfg, runtime, typed, as_published)
     runtime.say(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {matcher}")
-    # Bad weights are refused before the folder is touched.
-    tracker, _ = None if methods == ["ccmp"] else Tracker(matcher), cfg.refine and matcher.sam
+    tracker = None if methods == ["ccmp"] else Tracker(matcher)
+    if cfg.refine:
+        _ = matcher.sam  # bad weights are refused before the folder is touched
 
     settings = (
         vars(cfg) | vars(flags) | {k: typed.get(k) for k in vars(TTTConfig()) | vars(DataConfig())}

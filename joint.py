@@ -32,7 +32,6 @@ class Look(NamedTuple):
     """The object in one frame."""
 
     camera: str
-    frame: int
     picture: Picture
     mask: np.ndarray
 
@@ -53,9 +52,9 @@ class Side:
     found: bool = False  # whether the track runs unbroken from a find that is not yet confirmed
     marked: bool = False  # whether the track runs unbroken from the user's own mask
 
-    def look(self, mask: np.ndarray | None = None) -> Look:
-        footage, mask = self.masklet.footage, self.masklet[self.frame] if mask is None else mask
-        return Look(footage.name, self.frame, footage.picture(self.frame), mask)
+    def look(self) -> Look:
+        footage = self.masklet.footage
+        return Look(footage.name, footage.picture(self.frame), self.masklet[self.frame])
 
     def advance(self) -> None:
         before, self.frame = self.frame, self.frame + self.step
@@ -233,9 +232,7 @@ def joint(
     starts = [(source, frame), (target, target.footage.nearest(source.footage.times[frame]))]
     for (masklet, start), mask in zip(starts, (query, None), strict=True):
         masklet[start] = mask
-    witness = Witness(
-        matcher, Look(source.footage.name, frame, source.footage.picture(frame), query)
-    )
+    witness = Witness(matcher, Look(source.footage.name, source.footage.picture(frame), query))
     for step in (1, -1):
         sides = [Side(masklet, step, start, start - step, start) for masklet, start in starts]
         for side in sides:
