@@ -74,6 +74,12 @@ def load_dino(name: str) -> ViT | ConvNeXt:
         raise Refusal(f"{name} is of another architecture; give DINOv2 or DINOv3 weights") from None
 
 
+def load_vit(name: str) -> ViT:
+    if not isinstance(vit := load_dino(name), ViT):
+        raise Refusal(f"{name} is of another architecture: give a DINO ViT")
+    return vit
+
+
 def vit_from_hub(config: dict[str, Any], state: State, name: str) -> ViT:
     state = rename(state, HUB_VIT_KEYS)
     width, heads = config["hidden_size"], config["num_attention_heads"]

@@ -1,6 +1,7 @@
 """SAM 2 on pictures and videos, through transformers, without its processors' torchvision."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,24 @@ from torch import Tensor
 
 from errors import Refusal
 from formats.files import read_json
+from pretrained.attention import attention
 from pretrained.dino import normalise
 from pretrained.weights import locate, read_safetensors
 
 SIZE = 512  # SAM 2 was trained at 1024, and does nearly as well at a fifth of the cost
 
 
+def sam_attention(
+    _: object, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any
+) -> Any:
+    """Our attention in transformers' form. SAM 2 masks nothing, and scales as usual."""
+    return attention(query, key, value).transpose(1, 2).contiguous(), None
+
+
 def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
     """kind: Sam2Model or Sam2VideoModel. Both load from the same files."""
+    if size % 256:
+        raise Refusal(f"SAM 2 cannot work at {size} pixels; give --size a multiple of 256")
     folder = locate(name)
     settings = read_json(folder / "config.json")
     if settings.get("model_type") not in ("sam2", "sam2_video"):
@@ -34,7 +45,10 @@ def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
     config.vision_config.backbone_config.image_size = [size, size]
     config.vision_config.backbone_feature_sizes = [[size // n] * 2 for n in (4, 8, 16)]
     config.memory_attention_rope_feat_sizes = [size // 16] * 2
-    model, report = network.from_pretrained(folder, config=config, output_loading_info=True)
+    transformers.AttentionInterface.register("crossview", sam_attention)
+    model, report = network.from_pretrained(
+        folder, config=config, output_loading_info=True, attn_implementation="crossview"
+    )
     if report["missing_keys"]:
         raise Refusal(
             f"{name} is of another architecture: {min(report['missing_keys'])} is missing"
@@ -77,15 +91,26 @@ class Sam:
         return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()
 
 
+@lru_cache(maxsize=1)  # a user's box and the sharpening share one
+def load_image_sam(name: str, device: torch.device) -> Sam:
+    return Sam(name, device)
+
+
 class VideoSam:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.model, self.device = load_sam(name, "Sam2VideoModel").to(device), device
+    def __init__(
+        self, name: str, device: torch.device, memories: int = 7, size: int = SIZE
+    ) -> None:
+        """memories: frames that each step attends to, the prompt's included. SAM 2's own is 7."""
+        self.model = load_sam(name, "Sam2VideoModel", size).to(device)
+        self.device, self.size, self.model.num_maskmem = device, size, memories
         self.shapes: list[torch.Size] = []
         self.positions: list[Tensor] = []  # nine tenths of a frame's encoding, and always the same
 
     def encode(self, photo: np.ndarray) -> Tensor:
         """A frame's features, for any object and either direction: 2 MB of float16, flat."""
-        out = self.model.get_image_features(sam_input(photo, self.device), return_dict=True)
+        out = self.model.get_image_features(
+            sam_input(photo, self.device, self.size), return_dict=True
+        )
         self.shapes, self.positions = (
             [f.shape for f in out.fpn_hidden_states],
             out.fpn_position_encoding,
@@ -103,7 +128,7 @@ class VideoSam:
         session = Sam2VideoInferenceSession(
             inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
         )
-        cover = F.interpolate(torch.from_numpy(prompt)[None, None].float(), SIZE, mode="area")
+        cover = F.interpolate(torch.from_numpy(prompt)[None, None].float(), self.size, mode="area")
         session.add_mask_inputs(session.obj_id_to_idx(0), 0, cover > cover.max() / 2)
         session.obj_with_new_inputs.append(0)
         for step, flat in enumerate(frames):

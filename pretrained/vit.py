@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pretrained.attention import attention
+
 Rope = tuple[Tensor, Tensor] | None  # cos and sin, each (patches, head width / 2)
 
 
@@ -60,13 +62,14 @@ class Block(nn.Module):
         self.fc2 = nn.Linear(cfg.mlp, cfg.width)
         self.scale2 = nn.Parameter(torch.ones(cfg.width))
 
+    def place(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+        return (rotate(q, *rope), rotate(k, *rope)) if rope else (q, k)
+
     def forward(self, x: Tensor, rope: Rope) -> Tensor:
         """x: (B, N, D)."""
         qkv = F.linear(self.norm1(x), self.qkv.weight, self.qkv.bias * self.bias_mask)
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, d)
-        if rope is not None:
-            q, k = rotate(q, *rope), rotate(k, *rope)
-        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        attended = attention(*self.place(q, k, rope), v).transpose(1, 2).flatten(2)
         x = x + self.scale1 * self.proj(attended)
         hidden = self.fc1(self.norm2(x))
         if self.gated:
@@ -142,6 +145,17 @@ class ViT(nn.Module):
     def patch_map(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         """Tokens (B, N, D) -> the patches after the final norm, as a map (B, D, h, w)."""
         return self.norm(x[:, -grid[0] * grid[1] :]).mT.unflatten(2, grid)
+
+    def states(self, image: Tensor) -> list[Tensor]:
+        """The tokens before each block, and after the last. image: (B, 3, H, W), normalised."""
+        states = [self.embed(image)]
+        for block in self.blocks:
+            states.append(self.run(states[-1], self.grid(image), [block]))
+        return states
+
+    def early_and_late(self, states: list[Tensor], grid: tuple[int, int]) -> list[Tensor]:
+        """Two maps (B, D, h, w). The late one knows what a thing is; the early one, its finish."""
+        return [self.patch_map(states[i], grid) for i in (len(self.blocks) // 4, -1)]
 
     def forward(self, image: Tensor) -> Tensor:
         """(B, 3, H, W), normalised -> features (B, D, h, w)."""

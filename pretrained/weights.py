@@ -22,16 +22,25 @@ def locate(name: str) -> Path:
     """A local file or folder as it is; a hub model's folder, downloaded on first use."""
     if Path(name).expanduser().exists():
         return Path(name).expanduser()
+    return [fetch(name, file) for file in ("config.json", "model.safetensors")][0].parent
+
+
+def fetch(name: str, file: str, optional: bool = False) -> Path:
+    """One file of a local folder or a hub model. An optional one's path may not exist."""
+    if Path(name).expanduser().exists():
+        return Path(name).expanduser() / file
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith((".pth", ".safetensors")):
         raise Refusal(f"{name} does not exist; give a weights folder or a hub name like org/model")
     import huggingface_hub as hub
 
-    files = ["config.json", "model.safetensors"]
-    cached = [hub.try_to_load_from_cache(name, file) for file in files]
-    if all(isinstance(path, str) for path in cached):  # no network once the weights are here
-        return Path(str(cached[0])).parent
+    if cached := hub.try_to_load_from_cache(name, file):  # no network once the answer is here
+        return Path(cached) if isinstance(cached, str) else Path(name, file)
     try:
-        return [Path(hub.hf_hub_download(name, file)) for file in files][0].parent
+        return Path(hub.hf_hub_download(name, file))
+    except hub.errors.RemoteEntryNotFoundError:
+        if optional:
+            return Path(name, file)
+        raise Refusal(f"{name} has no {file}; give a model of the kind asked for") from None
     except hub.errors.GatedRepoError:
         raise Refusal(
             f"{name} is gated: accept its licence at https://huggingface.co/{name} and run "
@@ -40,6 +49,8 @@ def locate(name: str) -> Path:
     except hub.errors.RepositoryNotFoundError:
         raise Refusal(f"{name} is neither a local folder nor a model on the hub") from None
     except Exception as error:  # the hub passes on its HTTP client's own exceptions
+        if optional and isinstance(error, hub.errors.LocalEntryNotFoundError):
+            return Path(name, file)  # offline, and the files that matter may all be here
         raise Refusal(
             f"cannot download {name} ({type(error).__name__}): you are offline or have no access; "
             "connect once, or give a local folder"
