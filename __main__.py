@@ -4,7 +4,17 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = ("predict", "train", "evaluate", "scenes", "bench")
+SCRIPTS = (
+    "predict",
+    "train",
+    "evaluate",
+    "curate",
+    "calibrate",
+    "explain",
+    "prepare_wan",
+    "scenes",
+    "bench",
+)
 
 
 def main() -> None:

@@ -1,54 +1,26 @@
-"""Where a CCMP comes from: pretrained backbones, one of our checkpoints, or the authors' file.
+"""Where a CCMP comes from: pretrained backbones, one of our checkpoints, or the authors' file."""
 
-Our checkpoint is one safetensors file that carries its settings and a format version.
-"""
-
-import json
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from config import DINOV3_CONVNEXT, ModelConfig
 from errors import Refusal
-from formats.files import atomic
 from model import CCMP
 from pretrained.convnext import ConvNeXt, ConvNeXtConfig
-from pretrained.dino import convnext_from, load_dino, vit_from_meta
+from pretrained.dino import convnext_from, load_dino, load_vit, vit_from_meta
 from pretrained.vit import ViT, ViTConfig
-from pretrained.weights import State, fill, read_pth, read_safetensors, rename
+from pretrained.weights import State, fill, read_pth, rename
+from tensors import checkpoint_file, read_tensors, write_tensors
 
-FORMAT = 1
 RELEASE_HEAD_KEYS = [
     (r"^(encoder|backbone)\.", None),  # dino.py has their tables
     (r"^final\.", "mask_head."),
     (r"^cls_branch\.classifier\.", "visibility_head."),
 ]
-
-
-def write_tensors(path: Path, state: State, facts: dict[str, Any]) -> None:
-    tensors = {key: value.detach().cpu().contiguous() for key, value in state.items()}
-    with atomic(path) as partial:
-        save_file(tensors, partial, {"crossview": json.dumps({"format": FORMAT, **facts})})
-
-
-def read_tensors(path: Path, method: str) -> tuple[State, dict[str, Any]]:
-    state, metadata = read_safetensors(path)
-    facts = json.loads(metadata.get("crossview", "{}"))
-    if facts.get("format", 0) > FORMAT:
-        raise Refusal(f"{path} has format {facts['format']}, newer than this crossview; upgrade")
-    if facts.get("method") != method:
-        raise Refusal(f"{path} is of another architecture, not a crossview {method} checkpoint")
-    return state, facts
-
-
-def load_vit(name: str) -> ViT:
-    if not isinstance(vit := load_dino(name), ViT):
-        raise Refusal(f"{name} is of another architecture: the backbone must be a DINO ViT")
-    return vit
 
 
 def new_ccmp(cfg: ModelConfig) -> CCMP:
@@ -85,7 +57,7 @@ def save_ccmp(path: Path, model: CCMP, half: bool = False, **facts: Any) -> None
 
 def load_ccmp(path: Path, frozen_vit: str | None = None) -> CCMP:
     """path: a checkpoint, or a training folder. frozen_vit: where the backbone is, if it moved."""
-    path = path / "model.safetensors" if path.is_dir() else path
+    path = checkpoint_file(path)
     if path.suffix in (".pth", ".pt") and path.exists():
         return from_release(read_pth(path).get("encoder", {}), path)
     state, facts = read_tensors(path, "ccmp")

@@ -30,9 +30,23 @@ def shrink(x: Tensor, grid: tuple[int, int]) -> Tensor:
     return F.avg_pool2d(F.interpolate(x, (4 * grid[0], 4 * grid[1]), mode="bilinear"), 4)
 
 
+def colour_bins(pixels: Tensor) -> Tensor:
+    """(B, 3, N) in [0, 1] -> (B, N, 196): each pixel's soft bin in brightness and two hues."""
+    r, g, b = pixels.unbind(1)
+    light = r + g + b + 0.3  # dividing by it makes hue much the same in sun and shade
+
+    def bins(x: Tensor, count: int) -> Tensor:  # x in [-1, 1]
+        centres = torch.linspace(-1, 1, count, device=x.device)
+        return (1 - (x[..., None] - centres).abs() * (count - 1) / 2).relu()
+
+    red, blue = (bins((3 * x / light).tanh(), 7) for x in (r - g, b - (r + g) / 2))
+    hue = (red[..., None] * blue[..., None, :]).flatten(2)
+    return (bins((r + g + b) / 1.5 - 1, 4)[..., None] * hue[..., None, :]).flatten(2)
+
+
 @dataclass
 class Appearance:
-    """One picture for the cue. Late features know what a thing is; early ones, its finish."""
+    """One picture for the cue."""
 
     image: Tensor  # (B, 3, H, W) in [0, 1]
     early: Tensor  # (B, D, h, w)
@@ -64,17 +78,8 @@ class Appearance:
 
     @cached_property
     def colour_bins(self) -> Tensor:
-        """(B, cells of the picture, 196): each cell's soft bin in brightness and two hues."""
-        r, g, b = shrink(self.image, self.cell_grid).flatten(2).unbind(1)
-        light = r + g + b + 0.3  # dividing by it makes hue much the same in sun and shade
-
-        def bins(x: Tensor, count: int) -> Tensor:  # x in [-1, 1]
-            centres = torch.linspace(-1, 1, count, device=x.device)
-            return (1 - (x[..., None] - centres).abs() * (count - 1) / 2).relu()
-
-        red, blue = (bins((3 * x / light).tanh(), 7) for x in (r - g, b - (r + g) / 2))
-        hue = (red[..., None] * blue[..., None, :]).flatten(2)
-        return (bins((r + g + b) / 1.5 - 1, 4)[..., None] * hue[..., None, :]).flatten(2)
+        """(B, cells of the picture, 196)."""
+        return colour_bins(shrink(self.image, self.cell_grid).flatten(2))
 
 
 class Affinity:

@@ -2,7 +2,7 @@
 
 Example i is a function of the seed and of i alone. So a run sees the same examples on any number
 of processes, and resumes without remembering anything.
-augment.py and synthesise.py make the pictures.
+augment.py and synthesise.py make the pictures, and clips.py XTrack's clips.
 """
 
 import sys
@@ -73,8 +73,26 @@ def read_shot(group: Group, camera: str, frame: int, present: bool = True) -> Sh
     return Shot(photo, track.mask(frame) if present else np.zeros(photo.shape[:2], bool))
 
 
-class Pairs(Dataset[dict[str, Tensor]]):
-    """An endless stream of examples, an equal share from each dataset."""
+class Examples(Dataset[dict[str, Tensor]]):
+    """An endless stream, with an equal share from each dataset."""
+
+    seed: int
+
+    def example(self, rng: Random) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        rng = np.random.default_rng([self.seed, index])
+        for _ in range(10):
+            try:
+                return self.example(rng)
+            except Unreadable as error:
+                print(f"drawing another example: {error}", file=sys.stderr)
+        return self.example(rng)
+
+
+class Pairs(Examples):
+    """source, target: (3, S, S). query, mask: (1, S, S), soft. All are uint8."""
 
     def __init__(self, datasets: list[list[Scene]], cfg: PairConfig, size: int, seed: int) -> None:
         self.cfg, self.size, self.seed = cfg, size, seed
@@ -85,16 +103,6 @@ class Pairs(Dataset[dict[str, Tensor]]):
                 self.urns.append((Urn(shown), Urn([g for g in groups if g.kind == "hidden"])))
         if not self.urns:
             raise Refusal("the data has no object in two views or frames; check the masks' ids")
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        """source, target: (3, S, S). query, mask: (1, S, S), soft. All are uint8."""
-        rng = np.random.default_rng([self.seed, index])
-        for _ in range(10):
-            try:
-                return self.example(rng)
-            except Unreadable as error:
-                print(f"drawing another pair: {error}", file=sys.stderr)
-        return self.example(rng)
 
     def example(self, rng: Random) -> dict[str, Tensor]:
         shown, hidden = self.urns[rng.integers(len(self.urns))]

@@ -13,7 +13,7 @@ class Unreadable(Refusal):
     """One damaged frame or mask of a benchmark. A run of days reports it and goes on."""
 
 
-def run_script(main: Callable[[], None]) -> None:
+def run_script(main: Callable[[], object]) -> None:
     try:
         main()
     except (Refusal, OSError) as error:

@@ -8,19 +8,30 @@ python evaluate.py --score submission.json --truth correspondence-gt.json
 A killed run resumes when the same command is typed again, on any number of processes.
 """
 
-from dataclasses import dataclass
+import commands
+
+if __name__ == "__main__":  # before torch loads
+    commands.check(__doc__, commands.EVALUATE)
+
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
 
-from config import DataConfig, DeviceConfig, MatchConfig, Method, OutputConfig, TTTConfig
+from commands import EvaluateFlags
+from config import (
+    DataConfig,
+    DeviceConfig,
+    MatchConfig,
+    OutputConfig,
+    SamplerConfig,
+    TTTConfig,
+)
 from errors import Refusal, run_script
 from evaluate_videos import check_tasks, evaluate_videos
-from flags import Typed, flag, override, parse
+from flags import Typed, override, parse
 from formats import egoexo, rle, submission
 from formats.files import file_name, fingerprint, read_json, remove, write_json
 from formats.images import write_image
@@ -28,28 +39,13 @@ from formats.record import Query, Scene, Split, direction
 from match import Matcher
 from progress import Jobs, work_through
 from report import draw_report
-from routes import Tracker
+from routes import Tracker, check_flags, make_tracker
 from runs import open_run
 from runtime import Runtime, start
 from scoring import Masks, Result, Score, instants, judge, summarise, table
 from splits import describe, test_split
 
 OUTPUTS = ["metrics.json", "report.png", "submission.json", "masks", "progress"]
-
-
-@dataclass(frozen=True)
-class Flags:
-    """What to score"""
-
-    method: tuple[Method, ...] = flag(
-        (), "repeat it to compare (default: joint for folders of videos)"
-    )
-    split: Literal["train", "val", "test"] | None = flag(None, "of a benchmark (default: test)")
-    save_masks: bool = flag(False, "write every predicted mask as a PNG")
-    objects: int | None = flag(None, "video methods: only each scene's first few objects", least=1)
-    sequence: int = flag(13, "video methods: labelled frames in one sequence of R@p", least=1)
-    score: Path | None = flag(None, "a submission file to score, in place of running a model")
-    truth: Path | None = flag(None, "the challenge's ground truth for --score (default: --data)")
 
 
 def predict_instant(
@@ -143,7 +139,7 @@ def score_file(path: Path, split: Split, output: OutputConfig, truth: Path | Non
         finish(out, split, results, pictures=False)
 
 
-def choose_methods(flags: Flags, split: Split) -> list[str]:
+def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
     videos = split.layout == "folders" and any(
         len(track.known) > 1
         for s in split.scenes
@@ -162,37 +158,29 @@ def choose_methods(flags: Flags, split: Split) -> list[str]:
     return methods
 
 
-def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None:
+def evaluate(flags: EvaluateFlags, split: Split, typed: Typed, runtime: Runtime) -> None:
     methods = choose_methods(flags, split)
+    check_flags(methods, typed)
     as_published = split.layout != "folders" and methods == ["ccmp"]
     cfg = override(MatchConfig(refine=not as_published), typed)
-    matcher = Matcher(cfg, runtime, typed, as_published)
-    runtime.say(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {matcher}")
-    tracker = None if methods == ["ccmp"] else Tracker(matcher)
-    if cfg.refine:
-        _ = matcher.sam  # bad weights are refused before the folder is touched
+    finder: Matcher | Tracker
+    if methods == ["ccmp"]:
+        finder = Matcher(cfg, runtime, typed, as_published)
+    else:
+        finder = make_tracker(methods[0], cfg, typed, runtime)
+    runtime.say(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {finder}")
 
-    settings = (
-        vars(cfg) | vars(flags) | {k: typed.get(k) for k in vars(TTTConfig()) | vars(DataConfig())}
-    )
-    settings |= {"checkpoint": fingerprint(matcher.checkpoint), "split": describe(split)}
-    settings |= {"precision": matcher.runtime.dtype}
+    others = vars(TTTConfig()) | vars(DataConfig()) | vars(SamplerConfig())
+    settings = vars(cfg) | vars(flags) | {name: typed.get(name) for name in others}
+    settings |= {"checkpoint": fingerprint(finder.checkpoint), "split": describe(split)}
+    settings |= {"precision": finder.runtime.dtype}
     output, inputs = override(OutputConfig(), typed), [cfg.checkpoint, *typed.get("data", [])]
     with open_run(output, f"evaluate-{methods[0]}", settings, OUTPUTS, inputs, runtime) as out:
         runtime.say(f"out: {out}")
-        if tracker:
-            evaluate_videos(
-                tracker,
-                split,
-                methods,
-                flags.objects,
-                flags.sequence,
-                flags.save_masks,
-                out,
-                runtime,
-            )
+        if not isinstance(finder, Matcher):
+            evaluate_videos(finder, split, methods, flags, out, runtime)
         else:
-            results = predict_split(matcher, split, out / "progress", runtime)
+            results = predict_split(finder, split, out / "progress", runtime)
             if runtime.rank == 0:
                 if split.layout == "egoexo":
                     write_submission(out / "submission.json", split, results)
@@ -204,8 +192,8 @@ def evaluate(flags: Flags, split: Split, typed: Typed, runtime: Runtime) -> None
 
 
 def main() -> None:
-    typed = parse(__doc__, Flags, DataConfig, MatchConfig, TTTConfig, OutputConfig, DeviceConfig)
-    flags = override(Flags(), typed)
+    typed = parse(__doc__, *commands.EVALUATE)
+    flags = override(EvaluateFlags(), typed)
     if flags.truth and not flags.score:
         raise Refusal("--truth goes with --score SUBMISSION.json")
     if flags.score and not (flags.truth or "data" in typed):

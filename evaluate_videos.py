@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from commands import EvaluateFlags
 from errors import Refusal
 from footage import Footage, Masklet
 from formats.files import file_name, write_json
-from formats.images import nearest, write_image
+from formats.images import refit, write_image
 from formats.record import Scene, Split
 from progress import Jobs, work_through
 from report import draw_track_report
@@ -36,13 +37,41 @@ def check_tasks(split: Split, objects: int | None) -> None:
         raise Refusal(f"{split.name} has no object labelled in two frames; use --method ccmp")
 
 
+def attempt(
+    tracker: Tracker,
+    method: str,
+    scene: Scene,
+    task: Task,
+    videos: list[Footage],
+    frames: np.ndarray,
+    masks: Path | None,
+) -> list[Outcome]:
+    """videos: the source and any target, as `frames` samples them. masks: where to save them."""
+    tracks = [scene.tracks[task.object][video.name] for video in videos]
+    task = task._replace(frame=query_frame(tracks[0], frames))
+    known = np.concatenate([[task.frame], *(track.known for track in tracks)])
+    first, stop = frames.searchsorted([known.min(), known.max() + 1])
+    masklets = [Masklet(video, range(first, min(stop, len(video.times)))) for video in videos]
+    source, target = masklets[0], masklets[1] if task.target else None
+
+    query = refit(tracks[0].mask(task.frame), *source.footage.shape)
+    tracker(method, source, target, int(frames.searchsorted(task.frame)), query)
+    if masks:
+        name = file_name(f"{task.source}-{videos[-1].name}-{task.object}")
+        for i in masklets[-1].frames:
+            write_image(
+                masks / file_name(scene.name) / name / f"{frames[i]:05d}.png", masklets[-1][i]
+            )
+    here = score_masklet(scene, tracks[0], source, frames, skip=task.frame)
+    there = score_masklet(scene, tracks[1], target, frames) if target else []
+    return [Outcome(method, task, here, there)]
+
+
 def evaluate_videos(
     tracker: Tracker,
     split: Split,
     methods: list[str],
-    objects: int | None,
-    sequence: int,
-    save_masks: bool,
+    flags: EvaluateFlags,
     out: Path,
     runtime: Runtime,
 ) -> None:
@@ -55,48 +84,19 @@ def evaluate_videos(
             own = frames[frames <= last]  # one video may end before the other
             return tracker.footage(camera, lambda i: scene.views[camera](int(own[i])), own * 1.0)
 
-        def attempt(task: Task, method: str) -> list[Outcome]:
-            tracks = scene.tracks[task.object]
-            task = task._replace(frame=query_frame(tracks[task.source], frames))
-            known = np.concatenate([[task.frame], *(tracks[c].known for c in task[2:4] if c)])
-            first, stop = frames.searchsorted([known.min(), known.max() + 1])
+        def work(task: Task, method: str) -> list[Outcome]:
+            videos = [footage(camera) for camera in (task.source, task.target) if camera]
+            masks = out / "masks" / (method if methods[1:] else "") if flags.save_masks else None
+            return attempt(tracker, method, scene, task, videos, frames, masks)
 
-            def masklet(camera: str) -> Masklet:
-                return Masklet(footage(camera), range(first, min(stop, len(footage(camera).times))))
-
-            source, target = masklet(task.source), masklet(task.target) if task.target else None
-            query = tracks[task.source].mask(task.frame)
-            shrunk = nearest(query, *source.footage.shape)
-            tracker(
-                method,
-                source,
-                target,
-                int(frames.searchsorted(task.frame)),
-                shrunk if shrunk.any() else query,
-            )
-            if save_masks:
-                name = file_name(f"{task.source}-{task.target or task.source}-{task.object}")
-                folder = (
-                    out / "masks" / (method if methods[1:] else "") / file_name(scene.name) / name
-                )
-                for i in (target or source).frames:
-                    write_image(folder / f"{frames[i]:05d}.png", (target or source)[i])
-            here = score_masklet(scene, tracks[task.source], source, frames, skip=task.frame)
-            there = (
-                score_masklet(scene, tracks[task.target], target, frames)
-                if target and task.target
-                else []
-            )
-            return [Outcome(method, task, here, there)]
-
-        for task in list_tasks(scene, frames, objects):
+        for task in list_tasks(scene, frames, flags.objects):
             for method in methods:
-                yield repr((*task, method)), partial(attempt, task, method)
+                yield repr((*task, method)), partial(work, task, method)
 
     rows = work_through(
         split,
         jobs,
-        lambda s: len(tasks_of(split, s, objects)) * len(methods),
+        lambda s: len(tasks_of(split, s, flags.objects)) * len(methods),
         out / "progress",
         runtime,
     )
@@ -106,7 +106,7 @@ def evaluate_videos(
             for method, task, *views in rows
         ]
         expected = sum(len(tasks_of(split, scene, None)) for scene in split.scenes + split.unread)
-        summary = summarise_tracks(split, outcomes, methods, expected, sequence)
+        summary = summarise_tracks(split, outcomes, methods, expected, flags.sequence)
         write_json(out / "metrics.json", summary)
         draw_track_report(out / "report.png", summary)
         print(track_table(summary))

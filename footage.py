@@ -4,8 +4,8 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import chain
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,50 +14,22 @@ from torch import Tensor
 
 from formats import rle
 from formats.files import cache_folder
-from match import Matcher, Picture
 from pretrained.sam import VideoSam
+
+if TYPE_CHECKING:
+    from match import Picture
 
 KEPT = 600  # frames whose SAM 2 features wait on disk for other objects and the way back
 READ_BACK = 16  # frames decoded together when time runs backwards, since video only plays forwards
 
 
 class Footage:
-    """Memory does not grow with its length: features go to a file of at most 1.3 GB."""
+    """Frames on a clock."""
 
-    def __init__(
-        self,
-        name: str,
-        read: Callable[[int], np.ndarray],
-        times: np.ndarray,
-        sam: VideoSam,
-        matcher: Matcher,
-    ) -> None:
+    def __init__(self, name: str, read: Callable[[int], np.ndarray], times: np.ndarray) -> None:
         """times: of each frame, in seconds, on a clock that both videos share."""
-        self.name, self.read, self.times, self.sam = name, read, times, sam
+        self.name, self.read, self.times = name, read, times
         self.shape: tuple[int, int] = read(0).shape[:2]
-        self.picture: Callable[[int], Picture] = lru_cache(2)(lambda i: matcher.picture(read(i)))
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        self.store = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-        weakref.finalize(self, self.store.close)
-        self.held: dict[int, int] = {}  # place in the file -> frame
-        self.size = 0  # of one frame's features, in bytes
-
-    def features(self, frame: int, backwards: bool = False) -> Tensor:
-        if self.held.get(frame % KEPT) != frame:
-            for i in range(max(0, frame - READ_BACK + 1) if backwards else frame, frame + 1):
-                if self.held.get(i % KEPT) != i:
-                    flat = self.sam.encode(self.read(i)).cpu().numpy()
-                    self.size, self.held[i % KEPT] = flat.nbytes, i
-                    self.store.seek(i % KEPT * self.size)
-                    self.store.write(flat.data)
-        self.store.seek(frame % KEPT * self.size)
-        return torch.frombuffer(bytearray(self.store.read(self.size)), dtype=torch.float16)
-
-    def follow(self, start: int, mask: np.ndarray, frames: Iterable[int]) -> Iterator[np.ndarray]:
-        """The masks in `frames` of the object that `mask` marks in frame `start`."""
-        encoded = (self.features(i, backwards=i < start) for i in chain([start], frames))
-        for logits in self.sam.track(encoded, mask):
-            yield (F.interpolate(logits[None, None], self.shape, mode="bilinear")[0, 0] > 0).numpy()
 
     def nearest(self, time: float) -> int:
         after = min(int(self.times.searchsorted(time)), len(self.times) - 1)
@@ -71,11 +43,53 @@ class Footage:
         )
 
 
+class SamFootage(Footage):
+    """Memory does not grow with its length: `kept` frames' features wait in a file."""
+
+    picture: Callable[[int], "Picture"]  # a frame as the matcher sees it, where there is one
+
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[int], np.ndarray],
+        times: np.ndarray,
+        sam: VideoSam,
+        kept: int = KEPT,
+    ) -> None:
+        super().__init__(name, read, times)
+        self.sam, self.kept = sam, kept
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        self.store = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        weakref.finalize(self, self.store.close)
+        self.held: dict[int, int] = {}  # place in the file -> frame
+        self.size = 0  # of one frame's features, in bytes
+
+    def features(self, frame: int, backwards: bool = False) -> Tensor:
+        if self.held.get(frame % self.kept) != frame:
+            for i in range(max(0, frame - READ_BACK + 1) if backwards else frame, frame + 1):
+                if self.held.get(i % self.kept) != i:
+                    flat = self.sam.encode(self.read(i)).cpu().numpy()
+                    self.size, self.held[i % self.kept] = flat.nbytes, i
+                    self.store.seek(i % self.kept * self.size)
+                    self.store.write(flat.data)
+        self.store.seek(frame % self.kept * self.size)
+        return torch.frombuffer(bytearray(self.store.read(self.size)), dtype=torch.float16)
+
+    def follow(self, start: int, mask: np.ndarray, frames: Iterable[int]) -> Iterator[np.ndarray]:
+        """The masks in `frames` of the object that `mask` marks in frame `start`."""
+        encoded = (self.features(i, backwards=i < start) for i in chain([start], frames))
+        for logits in self.sam.track(encoded, mask):
+            yield (F.interpolate(logits[None, None], self.shape, mode="bilinear")[0, 0] > 0).numpy()
+
+
+Kind = TypeVar("Kind", bound=Footage, covariant=True)
+
+
 @dataclass
-class Masklet:
+class Masklet(Generic[Kind]):
     """One object's masks in some frames of one video. A later answer replaces an earlier one."""
 
-    footage: Footage
+    footage: Kind
     frames: range
     on_write: Callable[[int, np.ndarray], object] = lambda frame, mask: None
     found: dict[int, rle.RLE | None] = field(default_factory=dict)  # None for "not visible"

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from footage import Masklet
+from footage import Masklet, SamFootage
 from formats.images import bounding_box
 from formats.record import direction
 from match import Match, Matcher, Picture
 from metrics import jaccard
 
 CALM, WARY = 8, 4  # frames between checks: while both views hold the object, and otherwise
-# A mask's score is the IoU with which it comes back from the cycle, times the matcher's confidence.
+# A mask's score is its overlap with the look when it comes back, times the matcher's confidence.
 FOUND = 0.45  # what a new find needs, counting the confidence on the way out too
 HOLDS = 0.4  # what a mask that SAM 2 has tracked needs
 FAILS = 0.1  # below this, a suspect track is of something else
@@ -40,7 +40,7 @@ class Look(NamedTuple):
 class Side:
     """One view, as time runs one way."""
 
-    masklet: Masklet
+    masklet: Masklet[SamFootage]
     step: int  # 1 or -1
     frame: int  # the last that has been tracked
     settled: int  # no find is carried back to this frame, or beyond
@@ -145,11 +145,10 @@ class Witness:
         That is what a look-alike does wherever `home` shows both: it comes back to itself.
         """
         mask, confidence = self.ask(look, home)
-        overlap = jaccard(mask, home.mask)
+        iou = jaccard(mask, home.mask)
+        overlap = 2 * iou / (1 + iou)  # Dice, which is kinder to a rough mask of a thin thing
         return (
-            -confidence
-            if overlap < 0.05 and mask.any() and confidence > 0.5
-            else overlap * confidence
+            -confidence if iou < 0.05 and mask.any() and confidence > 0.5 else overlap * confidence
         )
 
     def cycle(self, look: Look, homes: list[Look]) -> float:
@@ -227,7 +226,11 @@ def run(witness: Witness, sides: list[Side]) -> None:
 
 
 def joint(
-    matcher: Matcher, source: Masklet, target: Masklet, frame: int, query: np.ndarray
+    matcher: Matcher,
+    source: Masklet[SamFootage],
+    target: Masklet[SamFootage],
+    frame: int,
+    query: np.ndarray,
 ) -> None:
     starts = [(source, frame), (target, target.footage.nearest(source.footage.times[frame]))]
     for (masklet, start), mask in zip(starts, (query, None), strict=True):

@@ -1,15 +1,22 @@
-"""CCMP's losses (Sec. 3.2.1), one function an equation.
+"""Both papers' losses, one function an equation: CCMP's (Sec. 3.2.1), then XTrack's (Sec. 4).
 
-Masks and logits are (B, 1, H, W), and masks may be soft. Every loss is (B,), one an example, so
-that a batch can be split over any number of processes. Read ttt.py next.
+Every loss is (B,), one an example, so that a batch can be split over any number of processes.
 """
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from config import LossConfig
-from model import CCMP, Pair, Prediction
+
+if TYPE_CHECKING:  # XTrack does not import CCMP
+    from model import CCMP, Pair, Prediction
+
+# CCMP. Masks and logits are (B, 1, H, W), and masks may be soft. Read ttt.py next.
 
 
 def bce_loss(logits: Tensor, mask: Tensor) -> Tensor:
@@ -66,3 +73,43 @@ def ccmp_loss(
         terms["cycle"] = counts * cycle_loss(model, pair, query, final.logits, cfg.cycle_dice)
         total = total + cfg.cycle_weight * terms["cycle"]
     return {"loss": total, **terms}
+
+
+# XTrack. Latents are (B, C, Tz, h, w).
+
+
+def squared_error(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+    """The mean over the cells that `weight` marks, or 0 if it marks none."""
+    weight = weight.expand_as(a).flatten(1)
+    return ((a - b).square().flatten(1) * weight).sum(1) / weight.sum(1).clamp(min=1e-6)
+
+
+def flow_loss(v: Tensor, z_0: Tensor, z_mask: Tensor, weight: Tensor) -> Tensor:
+    """XTrack Eq. 4. weight: 0 where the mask is unknown."""
+    return squared_error(v, z_mask - z_0, weight)
+
+
+def alignment_loss(p: Tensor, foreground: Tensor, gamma: float, epsilon: float = 1e-6) -> Tensor:
+    """XTrack Eq. 6 to 8. p: (B, layers, R), from dit.read_out. foreground: (B, R), the rows in F.
+
+    lambda_vis is not defined in the paper. It is 1 here, or 0 where F is empty.
+    """
+    share = (foreground / foreground.sum(1, keepdim=True).clamp(min=1))[:, None]
+    positive = -((p + epsilon).log() * share).sum(2)  # Eq. 6
+    # Eq. 7, detached: it weighs the layers, and is not itself to be lowered.
+    focal = (1 - (p.detach() * share).sum(2)).clamp(min=0) ** gamma
+    return (focal * positive).mean(1)  # Eq. 8
+
+
+def negative_loss(positive: Tensor, negative: Tensor, objects: Tensor, margin: float) -> Tensor:
+    """XTrack Eq. 9: asked for another object, the model should answer otherwise.
+
+    objects: the cells of the two in the target view. Right answers differ only there, so a margin
+    on the whole view could be met only by spoiling the background.
+    """
+    return (margin - squared_error(positive, negative, objects)).relu() * objects.flatten(1).any(1)
+
+
+def latent_cycle_loss(z_back: Tensor, z_query: Tensor, query_view: Tensor) -> Tensor:
+    """XTrack Eq. 11, between latents, since a threshold would stop the gradient."""
+    return squared_error(z_back, z_query, query_view)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +13,20 @@ from torch import Tensor
 
 from augment import letterbox, unletterbox
 from checkpoint import load_ccmp, resized
+from colours import colour_evidence
 from config import SHIPPED, TTT_PRESETS, MatchConfig, TTTConfig
 from errors import Refusal
 from flags import Typed, override
 from model import Pair, Prediction, View
-from pretrained.sam import Sam
+from pretrained.sam import load_image_sam
 from runtime import Runtime
-from sharpen import sharpen
+from sharpen import WHOLE, box_of, likely_box, put_back, sharpen, surroundings
 from ttt import predict_with_ttt
 
 QUERIES_AT_ONCE = 8
+# The small model looks twice at an object whose box is under SMALL of a picture's side.
+SMALL, CLOSE_SIZE = 0.2, 224
+SURE = 2.0  # a logit of "visible" beyond which a rough answer needs no second look
 
 
 class Match(NamedTuple):
@@ -55,10 +59,7 @@ class Matcher:
             on_gpu = runtime.device.type == "cuda"
             runtime = replace(runtime, dtype=torch.float16 if on_gpu else torch.float32)
         self.runtime = runtime
-
-    @cached_property
-    def sam(self) -> Sam:
-        return Sam(self.cfg.sam, self.runtime.device)
+        self.sam = load_image_sam(cfg.sam, runtime.device) if cfg.refine else None
 
     def __str__(self) -> str:
         steps = ["CCMP", *["test-time training"] * self.cfg.ttt, *["SAM 2"] * self.cfg.refine]
@@ -70,8 +71,8 @@ class Matcher:
         """Whether the object counts as visible."""
         return match.confidence >= self.cfg.visible_above and bool(match.mask.any())
 
-    def picture(self, photo: np.ndarray) -> Picture:
-        size, patch = self.model.cfg.size, self.model.backbone.cfg.patch
+    def picture(self, photo: np.ndarray, size: int | None = None) -> Picture:
+        size, patch = size or self.model.cfg.size, self.model.backbone.cfg.patch
         if self.model.cfg.letterbox:
             pixels = letterbox(photo, size)
         else:  # as many patches as a square would have, in the photo's own shape
@@ -108,6 +109,29 @@ class Matcher:
             parts = [self.model(pair, some) for some in queries.split(QUERIES_AT_ONCE)]
         return Prediction(*map(torch.cat, zip(*parts, strict=True)))
 
+    def answer(
+        self, source: Picture, masks: list[np.ndarray], target: Picture, task: str
+    ) -> Prediction:
+        queries = torch.cat([self.query(mask, source.view) for mask in masks])
+        prediction = self.predict(
+            Pair(source.view, target.view), queries.to(self.runtime.device), task
+        )
+        return Prediction(*(part.cpu() for part in prediction))
+
+    def look_closer(
+        self, source: Picture, asked: np.ndarray, target: Picture, logits: Tensor, task: str
+    ) -> tuple[Tensor, np.ndarray, Tensor]:
+        """Ask again, between crops round the query and round the first answer.
+
+        Returns logits, the box of the target that they cover, and the new logit of "visible".
+        """
+        here, around = surroundings(source.photo, box_of(asked))
+        there, crop = surroundings(target.photo, likely_box(logits))
+        (x0, y0), (x1, y1) = (around * asked.shape[::-1]).round().astype(int)
+        near, far = self.picture(here, CLOSE_SIZE), self.picture(there, CLOSE_SIZE)
+        [[closer]], [visibility] = self.answer(near, [asked[y0:y1, x0:x1]], far, task)
+        return (closer, crop, visibility) if closer.max() > 0 else (logits, WHOLE, visibility)
+
     @torch.no_grad()
     def __call__(
         self,
@@ -121,23 +145,30 @@ class Matcher:
         """Find each of the source's masks in the target.
 
         task: a direction or "handal", to set K and T. shape: the answers', if not the photo's.
-        rough: leave SAM 2 out, whatever the settings.
+        rough: a quick answer, without SAM 2, and with a closer look only where there is doubt.
         """
-        height, width = shape or target.photo.shape[:2]
-        queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(
-            self.runtime.device
-        )
+        shape, matches = shape or target.photo.shape[:2], []
         with self.runtime.autocast():
-            prediction = self.predict(Pair(source.view, target.view), queries, task)
-            matches = []
-            for logits, visibility in zip(*(part.cpu() for part in prediction), strict=True):
+            answers = self.answer(source, masks, target, task)
+            for asked, [logits], visibility in zip(masks, *answers, strict=True):
+                colours, crop = partial(colour_evidence, source.photo, asked, target.photo), WHOLE
                 if self.model.cfg.letterbox:
-                    logits = torch.from_numpy(unletterbox(logits[0].numpy(), height, width))[None]
-                if self.cfg.refine and not rough:
-                    mask = sharpen(self.sam, target.photo, logits[0], (height, width))
+                    logits = torch.from_numpy(unletterbox(logits.numpy(), *shape))
+                elif self.model.cfg.cue and is_small(asked, logits):
+                    settled = rough and abs(visibility + colours(logits.numpy() > 0)) > SURE
+                    if not settled:
+                        logits, crop, again = self.look_closer(source, asked, target, logits, task)
+                        visibility = (visibility + again) / 2
+                if self.sam and not rough:
+                    mask = sharpen(self.sam, target.photo, logits, crop, shape)
                 else:
-                    mask = (
-                        F.interpolate(logits[None], (height, width), mode="bilinear")[0, 0] > 0
-                    ).numpy()
+                    mask = put_back(logits, crop, shape)
+                if self.model.cfg.cue:
+                    visibility = visibility + colours(mask)
                 matches.append(Match(mask, visibility.sigmoid().item()))
         return matches
+
+
+def is_small(asked: np.ndarray, logits: Tensor) -> bool:
+    """Whether the object spans only a few patches in either picture."""
+    return min(np.ptp(box, axis=0).max() for box in (box_of(asked), likely_box(logits))) < SMALL

@@ -90,10 +90,8 @@ class View:
         """Where the query enters late, one pass of the frozen ViT gives tokens and features."""
         vit, cfg = self.model.extractor, self.model.cfg
         assert isinstance(vit, ViT)
-        states = [vit.embed(normalise(self.image))]
-        for block in vit.blocks:
-            states.append(vit.run(states[-1], self.grid, [block]))
-        early, late = (vit.patch_map(states[i], self.grid) for i in (len(vit.blocks) // 4, -1))
+        states = vit.states(normalise(self.image))
+        early, late = vit.early_and_late(states, self.grid)
         return states[cfg.condition_block], Appearance(self.image, early, late, cfg.cells)
 
 

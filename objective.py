@@ -17,6 +17,7 @@ from formats.record import Scene
 from losses import ccmp_loss, visibility_loss
 from model import CCMP
 from runs import finished_runs
+from tensors import checkpoint_file
 
 Batch = dict[str, Tensor]
 STRUCTURE = ("head", "condition_block", "cue", "cells")  # settings that change the weights' shapes
@@ -43,7 +44,7 @@ def starting_point(
         return resized(model, model.cfg.size)
 
     if path := typed.get("checkpoint"):
-        path = path / "model.safetensors" if path.is_dir() else path
+        path = checkpoint_file(path)
         return adopt(path), path, str(path)
     if stage == 3 or (stage == 2 and typed.get("probe", True)):
         names = [*STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
@@ -78,6 +79,8 @@ class CCMPObjective(nn.Module):
         self.pair_cfg = override(PairConfig(), defaults, typed)
         self.settings = vars(model.cfg) | vars(self.loss_cfg) | vars(self.pair_cfg)
         self.chosen_by = "val_va" if stage == 3 else "val_iou"
+        self.blocks = [*model.backbone.blocks]
+        self.for_muon: list[nn.Parameter] = []
         model.set_stage(stage)
         model.backbone.recompute = model.extractor.recompute = typed.get("recompute", False)
 

@@ -1,6 +1,7 @@
 """Mark an object in one photo or video; get its mask in another.
 
 python predict.py                                              a rendered pair
+python predict.py --method xtrack                              two rendered videos
 python predict.py --source a.jpg --mask a.png --target b.jpg   or --box X0,Y0,X1,Y1 or --point X,Y
 python predict.py --source a.mp4 --point 410,260 --frame 30 --target b.mp4
 
@@ -8,58 +9,46 @@ Photos give mask.png, overlay.png and result.json. Videos and frame folders give
 source/ and target/, overlay.mp4 and result.json.
 """
 
-import math
-from dataclasses import dataclass, replace
+import commands
+
+if __name__ == "__main__":  # before torch loads
+    commands.check(__doc__, commands.PREDICT)
+
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from config import DeviceConfig, MatchConfig, Method, OutputConfig, TTTConfig
+from commands import PredictFlags
+from config import DeviceConfig, MatchConfig, OutputConfig, SamplerConfig
 from errors import Refusal, run_script
-from flags import flag, override, parse
+from flags import override, parse
 from formats.files import fingerprint, write_json
 from formats.frames import is_photo, open_frames
 from formats.images import read_ids, read_query, size_text, write_image
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import direction
 from match import Matcher
+from pretrained.sam import load_image_sam
 from render.dataset import built_in, scene_name
-from routes import Tracker
+from routes import check_flags, make_tracker
 from runs import open_run
-from runtime import start
+from runtime import Runtime, start
 from sharpen import mask_from_box, mask_from_point
 
 
-@dataclass(frozen=True)
-class Flags:
-    """What to find, and where"""
-
-    source: Path | None = flag(
-        None, "the photo, video or frame folder in which you mark the object"
-    )
-    target: Path | None = flag(None, "the one to search")
-    mask: Path | None = flag(None, "the object's mask in the source")
-    object: int | None = flag(None, "which id of the mask, if it holds several", least=1)
-    box: str | None = flag(None, "X0,Y0,X1,Y1 round the object, in pixels from the top left")
-    point: str | None = flag(None, "X,Y on the object")
-    method: Method | None = flag(None, "default: ccmp for two photos, else joint")
-    frame: int = flag(0, "the source's frame that the query marks, counted from 0")
-    offset: float = flag(
-        0.0, "seconds by which the target started after the source", least=-math.inf
-    )
-    fps: float | None = flag(
-        None, "a frame folder's rate (default: the other video's, or 30)", least=0.01
-    )
-
-
-def with_demo(flags: Flags) -> Flags:
+def with_demo(flags: PredictFlags) -> PredictFlags:
     """With no inputs: the largest object of a rendered ego view, to be found in the exo view."""
     if flags.source or flags.target or flags.mask or flags.box or flags.point:
         return flags
-    scene = built_in("demo") / scene_name(0, 0)
-    mask, source, target = scene / "masks/ego.png", scene / "views/ego.jpg", scene / "views/exo.jpg"
+    if flags.method in (None, "ccmp"):
+        scene, names = built_in("demo"), ("masks/ego.png", "views/ego.jpg", "views/exo.jpg")
+    else:
+        scene = built_in("demo videos")
+        names = f"masks/ego/{flags.frame:05d}.png", "views/ego.mp4", "views/exo.mp4"
+    mask, source, target = (scene / scene_name(0, 0) / name for name in names)
     largest = int(np.bincount(read_ids(mask).ravel())[1:].argmax()) + 1
     return replace(flags, source=source, mask=mask, target=target, object=flags.object or largest)
 
@@ -79,15 +68,16 @@ def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
 
 
 @torch.no_grad()
-def read_marked(flags: Flags, photo: np.ndarray, matcher: Matcher) -> np.ndarray:
+def read_marked(flags: PredictFlags, photo: np.ndarray, sam: str, runtime: Runtime) -> np.ndarray:
     """The query as a mask. SAM 2 makes one of a box or a point."""
     if flags.mask:
         return read_query(flags.mask, photo, flags.object)
     points = coordinates(
         flags.box or flags.point or "", "X0,Y0,X1,Y1" if flags.box else "X,Y", photo
     )
-    with matcher.runtime.autocast():
-        query = (mask_from_box if flags.box else mask_from_point)(matcher.sam, photo, points)
+    segment = mask_from_box if flags.box else mask_from_point
+    with runtime.autocast():
+        query = segment(load_image_sam(sam, runtime.device), photo, points)
     if not query.any():
         raise Refusal(f"SAM 2 found no object at {flags.box or flags.point}; give --mask instead")
     return query
@@ -119,8 +109,8 @@ def predict_photo(
 
 
 def main() -> None:
-    typed = parse(__doc__, Flags, MatchConfig, TTTConfig, OutputConfig, DeviceConfig)
-    flags, cfg = with_demo(override(Flags(), typed)), override(MatchConfig(), typed)
+    typed = parse(__doc__, *commands.PREDICT)
+    flags, cfg = with_demo(override(PredictFlags(), typed)), override(MatchConfig(), typed)
     if (
         not flags.source
         or not flags.target
@@ -132,6 +122,7 @@ def main() -> None:
     method = flags.method or (
         "ccmp" if is_photo(flags.source) and is_photo(flags.target) else "joint"
     )
+    check_flags([method], typed)
     source, target = open_frames(flags.source), open_frames(flags.target)
     if method == "ccmp" and len(target) > 1:
         raise Refusal("ccmp searches one photo; for a video use --method joint or track-then-match")
@@ -140,18 +131,21 @@ def main() -> None:
     marked, searched, names = source[flags.frame], target[0], (flags.source.stem, flags.target.stem)
 
     with start(override(DeviceConfig(), typed)) as runtime:
-        matcher = Matcher(cfg, runtime, typed)
-        query = read_marked(flags, marked, matcher)
-        print(f"data: {flags.source} to {flags.target}\nmethod: {method}, by {matcher}")
-        if cfg.refine:
-            _ = matcher.sam  # bad weights are refused before the folder is touched
+        query = read_marked(flags, marked, cfg.sam, runtime)
+        print(f"data: {flags.source} to {flags.target}")
         if method == "ccmp":
-            outputs = ["mask.png", "overlay.png", "result.json"]
+            matcher, outputs = (
+                Matcher(cfg, runtime, typed),
+                ["mask.png", "overlay.png", "result.json"],
+            )
+            print(f"method: {matcher}")
             work = partial(predict_photo, matcher, marked, query, searched, direction(*names))
         else:
             from predict_videos import clock, predict_videos  # photos need not wait for FFmpeg
 
-            outputs, tracker = ["source", "target", "overlay.mp4", "result.json"], Tracker(matcher)
+            outputs = ["source", "target", "overlay.mp4", "result.json"]
+            tracker = make_tracker(method, cfg, typed, runtime)
+            print(f"method: {method}, by {tracker}")
             videos = [
                 tracker.footage(names[0], source.__getitem__, clock(source, target, flags.fps)),
                 tracker.footage(
@@ -160,7 +154,8 @@ def main() -> None:
             ]
             work = partial(predict_videos, tracker, method, videos, flags.frame, query)
         inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]
-        settings = vars(flags) | vars(cfg) | {"inputs": fingerprint(*inputs)}
+        settings = vars(flags) | vars(cfg) | vars(override(SamplerConfig(), typed))
+        settings |= {"inputs": fingerprint(*inputs)}
         with open_run(
             override(OutputConfig(), typed), f"predict-{method}", settings, outputs, inputs
         ) as out:

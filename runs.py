@@ -27,22 +27,26 @@ def open_run(
     outputs: list[str],
     inputs: Sequence[Path | None] = (),
     runtime: "Runtime | None" = None,
+    amend: bool = False,
 ) -> Iterator[Path]:
     """Yields the folder, and marks the run finished if the block ends without an error.
 
     name: of the default folder. settings: all that decides the results. outputs: the files and
     folders that the run writes. inputs: what it reads, which it must never replace.
+    amend: add to the run that the folder holds, whose record stays as it is.
     """
     record = {"settings": json.loads(json.dumps(settings, default=str)), "outputs": outputs}
     lock, folder = None, Path()
     if runtime is None or runtime.rank == 0:
         for folder in [cfg.out] if cfg.out else numbered(name):
             try:
-                lock = claim(
-                    folder, record, cfg.overwrite, [path.resolve() for path in inputs if path]
-                )
+                lock = lock_folder(folder)
+                if not amend:
+                    claim(folder, record, cfg.overwrite, [p.resolve() for p in inputs if p])
                 break
             except Taken as reason:
+                if lock:
+                    lock.release()
                 if cfg.out:
                     raise
                 if not read_record(folder).get("finished"):  # the user may have meant to resume it
@@ -51,7 +55,7 @@ def open_run(
         folder = runtime.gather(folder)[0]
     try:
         yield folder
-        if lock:
+        if lock and not amend:
             write_json(folder / RECORD, record | {"finished": True})
     finally:
         if lock:
@@ -79,9 +83,7 @@ def finished_runs(name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
             yield path.parent, record["settings"]
 
 
-def claim(
-    folder: Path, record: dict[str, Any], overwrite: bool, inputs: list[Path]
-) -> BaseFileLock:
+def lock_folder(folder: Path) -> BaseFileLock:
     if folder.exists() and not folder.is_dir():
         raise Taken(f"{folder} is a file; give --out a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -90,12 +92,17 @@ def claim(
         lock.acquire()
     except Timeout:
         raise Taken(f"another process is writing to {folder}; choose another --out") from None
+    return lock
 
+
+def claim(folder: Path, record: dict[str, Any], overwrite: bool, inputs: list[Path]) -> None:
     held = read_record(folder)
     if not held and (folder / RECORD).exists():
         raise Taken(f"{folder / RECORD} is another program's; choose another --out")
     ours = [folder / Path(name).name for name in held.get("outputs", [])]
-    resumes = held.get("settings") == record["settings"] and not held.get("finished")
+    # A setting that was added since the run began is not a change.
+    changed = [k for k, v in held.get("settings", {}).items() if record["settings"].get(k) != v]
+    resumes = held and not changed and not held.get("finished")
     if not resumes:
         present = [p for p in {*ours, *(folder / n for n in record["outputs"])} if p.exists()]
         for path in present:
@@ -104,7 +111,6 @@ def claim(
             if any(s.is_relative_to(path.resolve()) or s == folder.resolve() for s in inputs):
                 raise Taken(f"{path} is an input of this run; choose another --out")
         if present and not overwrite:
-            changed = [k for k, v in record["settings"].items() if held["settings"].get(k) != v]
             what = f"another run (its {changed[0]} differs)" if changed else "a finished run"
             raise Taken(f"{folder} holds {what}; choose another --out, or add --overwrite")
         for path in present:
@@ -112,4 +118,3 @@ def claim(
     for partial in folder.glob(".partial-*"):  # left by a kill during a write
         remove(partial)
     write_json(folder / RECORD, record)
-    return lock

@@ -1,6 +1,8 @@
 """The device, its precision, and the other processes under torchrun."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,6 +49,11 @@ class Runtime:
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return 0 if self.device.type == "cpu" else max(1, min(16, cores() // ranks_here - 1))
 
+    def pairs_at_once(self) -> int:
+        """Of the paper's CCMP: 2 take 20 GB, and 8 take 46 GB and under half the time a pair."""
+        on_gpu = self.device.type == "cuda"
+        return 8 if on_gpu and torch.cuda.get_device_properties().total_memory > 60e9 else 2
+
     def __str__(self) -> str:
         name = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
         processes = f", {self.world} processes" if self.world > 1 else ""
@@ -64,6 +71,15 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and faulting the next one in can take as long
+    as the arithmetic on it."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1  # mallopt's names for its settings
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+
+
 @contextmanager
 def start(cfg: DeviceConfig, gradients: bool = False) -> Iterator[Runtime]:
     """gradients: the ranks will exchange them, for which each needs a GPU to itself."""
@@ -77,6 +93,7 @@ def start(cfg: DeviceConfig, gradients: bool = False) -> Iterator[Runtime]:
     if not present[kind]:
         raise Refusal(f"--device {kind} is not available here; leave the flag out")
     device = torch.device(kind)
+    keep_freed_memory()
     if kind == "cuda":
         gpus = torch.cuda.device_count()
         if gradients and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:

@@ -15,6 +15,7 @@ from pretrained.sam import Sam
 
 CONTEXT = 2.5  # a crop's side, in lengths of the object
 SMALLEST_CROP = 96  # pixels
+WHOLE = np.array([[0, 0], [1, 1]])
 
 
 def surroundings(photo: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,15 +42,30 @@ def put_back(logits: Tensor, crop: np.ndarray, shape: tuple[int, ...]) -> np.nda
     return mask
 
 
-def sharpen(sam: Sam, photo: np.ndarray, logits: Tensor, shape: tuple[int, int]) -> np.ndarray:
-    """logits: (h, w), over the whole photo. Returns SAM's mask that agrees best with them."""
-    belief = (F.logsigmoid(logits) - F.logsigmoid(logits.max())).exp()  # 1 at its peak
-    size = np.array(belief.shape[::-1])
-    box = np.reshape(bounding_box((belief > 0.3).numpy()) or (0, 0, *size), (2, 2)) / size
+def box_of(mask: np.ndarray) -> np.ndarray:
+    """The whole picture for an empty mask."""
+    return np.reshape(bounding_box(mask) or (0, 0, *mask.shape[::-1]), (2, 2)) / mask.shape[::-1]
+
+
+def relative(logits: Tensor) -> Tensor:
+    """Probabilities, scaled to 1 at their peak: a doubtful answer still points somewhere."""
+    return (F.logsigmoid(logits) - F.logsigmoid(logits.max())).exp()
+
+
+def likely_box(logits: Tensor) -> np.ndarray:
+    return box_of((relative(logits) > 0.3).numpy())
+
+
+def sharpen(
+    sam: Sam, photo: np.ndarray, logits: Tensor, part: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
+    """logits: (h, w), over the box `part`. Returns SAM's mask that agrees best with them."""
+    (x0, y0), (x1, y1) = (part * photo.shape[1::-1]).round().astype(int)
+    belief, box, size = relative(logits), likely_box(logits), np.array(logits.shape[::-1])
     broad = F.avg_pool2d(F.avg_pool2d(belief[None], (1, 35), 1, (0, 17)), (35, 1), 1, (17, 0))[0]
     peak = (np.array([divmod(int((belief * broad).argmax()), size[0])[::-1]]) + 0.5) / size
 
-    pixels, crop = surroundings(photo, box)
+    pixels, crop = surroundings(photo[y0:y1, x0:x1], box)
     embedding = sam.embed(pixels)
     proposals = (
         sam.propose(embedding, box=within(box, crop)),
@@ -64,7 +80,8 @@ def sharpen(sam: Sam, photo: np.ndarray, logits: Tensor, shape: tuple[int, int])
     masks, belief = candidates > 0, torch.from_numpy(np.array(cropped))
     shared = (masks * belief).sum((1, 2))
     agreement = shared / (masks.sum((1, 2)) + belief.sum() - shared + 1e-6)  # a soft IoU
-    return put_back(candidates[(agreement + 0.5 * quality).argmax()], crop, shape)
+    chosen = candidates[(agreement + 0.5 * quality).argmax()]
+    return put_back(chosen, part[0] + crop * (part[1] - part[0]), shape)
 
 
 def mask_from_box(sam: Sam, photo: np.ndarray, corners: np.ndarray) -> np.ndarray:
@@ -77,4 +94,4 @@ def mask_from_box(sam: Sam, photo: np.ndarray, corners: np.ndarray) -> np.ndarra
 def mask_from_point(sam: Sam, photo: np.ndarray, point: np.ndarray) -> np.ndarray:
     """point: (1, 2), in pixels."""
     candidates, quality = sam.propose(sam.embed(photo), points=point / photo.shape[1::-1])
-    return put_back(candidates[quality.argmax()], np.array([[0, 0], [1, 1]]), photo.shape)
+    return put_back(candidates[quality.argmax()], WHOLE, photo.shape)

@@ -8,15 +8,17 @@ from pathlib import Path
 from config import DataConfig
 from errors import Refusal
 from formats.folders import read_folders
+from formats.labels import read_manifest, with_labels
 from formats.record import Split
 from render.dataset import built_in
 
 
 def recognise(root: Path) -> str:
-    """download or segswap (both Ego-Exo4D), handal, or folders."""
+    """download or segswap (both Ego-Exo4D), handal, folders, or curated labels for one of them."""
     if not root.is_dir():
         raise Refusal(f"{root} is not a folder; give --data the dataset's top folder")
     marks = {
+        "curated": ["labels/*/*/*.jsonl"],
         "download": ["annotations/relations_*.json", "relations_*.json"],
         "handal": ["handal_*_visual.json"],
         "folders": ["views", "*/views"],
@@ -30,6 +32,11 @@ def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
     kind = recognise(root)
     if kind == "folders":
         return read_folders(root)
+    if kind == "curated":
+        data, own_splits = read_manifest(root)
+        if recognise(data) == "folders":  # curation passed over the same scenes
+            return with_labels(read_folders(data, skip_bad=True), root)
+        return with_labels(read_split(data, split, splits or own_splits), root)
     from formats import egoexo, handal  # users' photos need not wait for FFmpeg to load
 
     if kind == "handal":
@@ -37,6 +44,12 @@ def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
     return (egoexo.read_download if kind == "download" else egoexo.read_segswap)(
         root, split, splits
     )
+
+
+def underlying(root: Path) -> str:
+    """The kind of dataset, looking through any curated labels."""
+    kind = recognise(root)
+    return recognise(read_manifest(root)[0]) if kind == "curated" else kind
 
 
 def usable(split: Split, root: Path) -> Split:
@@ -62,12 +75,18 @@ def hold_out(split: Split) -> tuple[Split, Split]:
     return replace(split, scenes=train), Split(f"a tenth of {split.name}", split.layout, val)
 
 
-def training_splits(cfg: DataConfig, val_data: tuple[Path, ...]) -> tuple[list[Split], list[Split]]:
+def rendered(name: str) -> Split:
+    return replace(read_folders(built_in(name)), name=f"rendered {name}")
+
+
+def training_splits(
+    cfg: DataConfig, val_data: tuple[Path, ...], videos: bool = False
+) -> tuple[list[Split], list[Split]]:
     """Nothing here reads a test split."""
     training, validation = [], [usable(read_split(p, "val", cfg.splits), p) for p in val_data]
     if not cfg.data:
-        train = replace(read_folders(built_in("train")), name="rendered train")
-        return [train], validation or [replace(read_folders(built_in("val")), name="rendered val")]
+        kind = " videos" * videos
+        return [rendered("train" + kind)], validation or [rendered("val" + kind)]
     for root in cfg.data:
         split = usable(read_split(root, "train", cfg.splits), root)
         if not val_data:
@@ -82,8 +101,7 @@ def training_splits(cfg: DataConfig, val_data: tuple[Path, ...]) -> tuple[list[S
 def test_split(cfg: DataConfig, split: str | None, videos: bool = False) -> Split:
     """Everything under --data as one split. Ego-Exo4D without test annotations gives its val."""
     if not cfg.data:
-        name = "test videos" if videos else "test"
-        return replace(read_folders(built_in(name)), name=f"rendered {name}")
+        return rendered("test videos" if videos else "test")
     parts = []
     for root in cfg.data:
         part = read_split(root, split or "test", cfg.splits)

@@ -1,33 +1,43 @@
-"""All that changes as a run trains: weights, AdamW's moments, their average, and the log."""
+"""All that changes as a run trains: weights, their moments, their average, and the log."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import AdamW, Muon, Optimizer
 
-from checkpoint import read_tensors, write_tensors
 from config import TrainConfig
+from tensors import read_tensors, write_tensors
 
 
 class TrainingState:
-    def __init__(self, network: nn.Module, cfg: TrainConfig) -> None:
+    def __init__(
+        self, network: nn.Module, cfg: TrainConfig, for_muon: Sequence[nn.Parameter] = ()
+    ) -> None:
+        """for_muon: matrices that Muon updates. AdamW has the rest."""
         self.decay, self.step, self.best = cfg.ema, 0, -math.inf
         self.log: list[dict[str, float]] = []
         self.weights = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.average = {name: p.detach().clone() for name, p in self.weights.items() if cfg.ema}
-        self.optimizer = torch.optim.AdamW(
-            self.weights.values(), weight_decay=cfg.weight_decay, fused=True
-        )
+        rest = [p for p in self.weights.values() if not any(p is q for q in for_muon)]
+        self.optimizers: list[Optimizer] = [AdamW(rest, weight_decay=cfg.weight_decay, fused=True)]
+        if for_muon:  # scaled so that one learning rate suits both
+            self.optimizers.append(
+                Muon(for_muon, weight_decay=cfg.weight_decay, adjust_lr_fn="match_rms_adamw")
+            )
+
+    def owner(self, p: Tensor) -> Optimizer:
+        return next(o for o in self.optimizers if any(p is q for q in o.param_groups[0]["params"]))
 
     @torch.no_grad()
     def update(self, lr: float) -> None:
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
         self.step += 1
         if self.average:  # it spans about a tenth of the run at first, so that short runs move too
             decay = min(self.decay, (self.step - 1) / (self.step + 9))
@@ -54,7 +64,7 @@ class TrainingState:
             f"average/{name}": value for name, value in self.average.items()
         }
         for name, p in self.weights.items():
-            moments = self.optimizer.state[p] | {"weight": p}
+            moments = self.owner(p).state[p] | {"weight": p}
             tensors |= {f"{kind}/{name}": value for kind, value in moments.items()}
         facts = {"method": "training state", "step": self.step, "best": self.best, "log": self.log}
         write_tensors(path, tensors, facts)
@@ -63,12 +73,10 @@ class TrainingState:
     def load(self, path: Path) -> None:
         tensors, facts = read_tensors(path, "training state")
         self.step, self.best, self.log = facts["step"], facts["best"], facts["log"]
-        moments: dict[int, Any] = {}
-        for i, (name, p) in enumerate(self.weights.items()):
-            p.copy_(tensors[f"weight/{name}"])
-            moments[i] = {
-                k: tensors[f"{k}/{name}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")
-            }
-        for name, average in self.average.items():
-            average.copy_(tensors[f"average/{name}"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        for key, value in tensors.items():
+            kind, name = key.split("/", 1)
+            p = self.weights[name]
+            if kind in ("weight", "average"):
+                (p if kind == "weight" else self.average[name]).copy_(value)
+            else:
+                self.owner(p).state[p][kind] = value.to(p.device, copy=True)

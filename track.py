@@ -5,12 +5,12 @@ Each route fills two masklets, given the query's frame and mask in the source. j
 
 import numpy as np
 
-from footage import Masklet
+from footage import Masklet, SamFootage
 from formats.record import direction
 from match import Matcher
 
 
-def spread(masklet: Masklet, frame: int, mask: np.ndarray) -> None:
+def spread(masklet: Masklet[SamFootage], frame: int, mask: np.ndarray) -> None:
     """SAM 2 from one mask to both ends of its video."""
     masklet[frame] = mask
     for step in (1, -1):
@@ -20,7 +20,11 @@ def spread(masklet: Masklet, frame: int, mask: np.ndarray) -> None:
 
 
 def match_frame(
-    matcher: Matcher, source: Masklet, here: int, target: Masklet, there: int
+    matcher: Matcher,
+    source: Masklet[SamFootage],
+    here: int,
+    target: Masklet[SamFootage],
+    there: int,
 ) -> np.ndarray | None:
     """The source's mask at frame `here`, found in the target's frame `there`."""
     a, b = source.footage, target.footage
@@ -29,7 +33,11 @@ def match_frame(
 
 
 def match_then_track(
-    matcher: Matcher, source: Masklet, target: Masklet, frame: int, query: np.ndarray
+    matcher: Matcher,
+    source: Masklet[SamFootage],
+    target: Masklet[SamFootage],
+    frame: int,
+    query: np.ndarray,
 ) -> None:
     """Match once, at the query's instant. If that fails, nothing recovers."""
     spread(source, frame, query)
@@ -41,7 +49,11 @@ def match_then_track(
 
 
 def track_then_match(
-    matcher: Matcher, source: Masklet, target: Masklet, frame: int, query: np.ndarray
+    matcher: Matcher,
+    source: Masklet[SamFootage],
+    target: Masklet[SamFootage],
+    frame: int,
+    query: np.ndarray,
 ) -> None:
     """Match each frame alone. Where the source lacks the object, there is nothing to ask."""
     spread(source, frame, query)

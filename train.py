@@ -1,20 +1,28 @@
-"""Train CCMP: stage 1 probes, stage 2 tunes everything, stage 3 fits the visibility head.
+"""Train either paper's model, one stage a run.
 
-python train.py                                            rendered scenes, on a laptop
+CCMP: stage 1 probes, stage 2 tunes everything, stage 3 fits the visibility head.
+XTrack: stage 1 learns from images, with the cycle, and stage 2 from clips.
+
+python train.py [--method xtrack]                          rendered scenes, on a laptop
 torchrun --nproc_per_node=8 train.py --stage 2 --data DIR  the same loop, on many GPUs
 
 Defaults in brackets are the paper's; config.py has each preset. A killed run resumes when the same
 command is typed again.
 """
 
+import commands
+
+if __name__ == "__main__":  # before torch loads
+    commands.check(__doc__, commands.TRAIN)
+
 import json
 import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,17 +32,21 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 import config
+import objective as ccmp
+import xtrack_objective as xtrack
+from commands import OWN_FLAGS, TrainFlags, XTrackFlags
 from config import DataConfig, DeviceConfig, OutputConfig, SpeedConfig, TrainConfig
 from errors import Refusal, run_script
-from flags import flag, override, parse
+from flags import Typed, override, parse
 from formats.files import atomic, fingerprint, write_json
 from formats.images import write_image
-from objective import Batch, CCMPObjective, starting_point
+from objective import Batch, CCMPObjective
 from report import draw_curves
 from runs import open_run
 from runtime import Runtime, start
-from splits import describe, recognise, training_splits
+from splits import describe, training_splits, underlying
 from state import TrainingState
+from xtrack_objective import XTrackObjective
 
 OUTPUTS = [
     "model.safetensors",
@@ -47,20 +59,7 @@ OUTPUTS = [
 PREVIEWS = 8
 
 
-@dataclass(frozen=True)
-class Flags:
-    """What to train"""
-
-    method: Literal["ccmp"] = flag("ccmp", "which paper")
-    stage: Literal[1, 2, 3] = flag(1, "probe, full or visibility")
-    preset: Literal["small", "paper"] | None = flag(
-        None, "default: paper for a benchmark, else small"
-    )
-    checkpoint: Path | None = flag(
-        None, "weights to start from (default: the stage before, in runs/)"
-    )
-    probe: bool = flag(True, "--no-probe starts stage 2 without stage 1 (Table 7)")
-    val_data: tuple[Path, ...] = flag((), "scenes to validate on (default: a tenth of --data)")
+Objective = CCMPObjective | XTrackObjective
 
 
 def learning_rate(step: int, cfg: TrainConfig) -> float:
@@ -107,7 +106,7 @@ def accumulate(
 
 @torch.no_grad()
 def validate(
-    objective: CCMPObjective,
+    objective: Objective,
     examples: Dataset[Batch],
     count: int,
     speed: SpeedConfig,
@@ -130,7 +129,7 @@ def validate(
 
 
 def train(
-    objective: CCMPObjective,
+    objective: Objective,
     examples: Dataset[Batch],
     held_out: Dataset[Batch],
     cfg: TrainConfig,
@@ -138,12 +137,14 @@ def train(
     runtime: Runtime,
     out: Path,
 ) -> None:
-    state, chief = TrainingState(objective, cfg), runtime.rank == 0
+    state, chief = TrainingState(objective, cfg, objective.for_muon), runtime.rank == 0
     if (out / "state.safetensors").exists():
         state.load(out / "state.safetensors")
         runtime.say(f"resuming after step {state.step}")
     if len(set(runtime.gather(state.step))) > 1:
         raise Refusal(f"not every node sees {out}; put --out on a shared disk")
+    for block in objective.blocks if speed.compile else ():
+        block.compile()  # the blocks are alike, so one compilation serves them all
     network: nn.Module = objective
     if runtime.world > 1:
         network = DistributedDataParallel(
@@ -210,22 +211,50 @@ def train(
     runtime.say(f"{out / 'model.safetensors'}: {scores}{verdict}")
 
 
+def preset_of(flags: TrainFlags, data: DataConfig, typed: Typed) -> tuple[str, Typed]:
+    """Its name, and its settings for this stage."""
+    own = {method: {k for c in OWN_FLAGS[method] for k in vars(c())} for method in OWN_FLAGS}
+    if foreign := set(typed) & (own["ccmp"] | own["xtrack"]) - own[flags.method]:
+        name = min(foreign).replace("_", "-")
+        raise Refusal(f"--{name} is not a setting of {flags.method}; check --method")
+    kinds = {underlying(root) for root in data.data}
+    large = kinds - {"folders"} or (flags.method == "xtrack" and xtrack.on_wan(typed))
+    preset = flags.preset or ("paper" if large else "small")
+    if flags.method == "xtrack":
+        if flags.stage == 3:
+            raise Refusal("XTrack has two stages; give --stage 1 or 2")
+        return preset, config.XTRACK_PRESETS[preset, flags.stage]
+    handal = (preset, flags.stage, kinds) == ("paper", 2, {"handal"})
+    return preset, config.CCMP_PRESETS[preset, flags.stage] | (
+        config.HANDAL_FINE_TUNING if handal else {}
+    )
+
+
+def make_objective(
+    flags: TrainFlags, preset: str, defaults: Typed, typed: Typed
+) -> tuple[Objective, Path | None, str]:
+    """With the file that its weights come from, if any, and a line about them."""
+    if flags.method == "ccmp":
+        model, origin, weights = ccmp.starting_point(flags.stage, preset, defaults, typed)
+        return CCMPObjective(model, flags.stage, defaults, typed), origin, weights
+    typed = config.TABLE_2[override(XTrackFlags(), typed).row] | typed
+    network, origin, weights = xtrack.starting_point(flags.stage, defaults, typed)
+    return XTrackObjective(network, flags.stage, defaults, typed), origin, weights
+
+
 def main() -> None:
-    configs = [config.ModelConfig, config.LossConfig, config.PairConfig, TrainConfig, SpeedConfig]
-    typed = parse(__doc__, Flags, DataConfig, OutputConfig, *configs, DeviceConfig)
-    flags, data = override(Flags(), typed), override(DataConfig(), typed)
-    kinds = {recognise(root) for root in data.data}
-    preset = flags.preset or ("paper" if kinds - {"folders"} else "small")
-    defaults = config.CCMP_PRESETS[preset, flags.stage]
-    if (preset, flags.stage, kinds) == ("paper", 2, {"handal"}):
-        defaults = defaults | config.HANDAL_FINE_TUNING
+    typed = parse(__doc__, *commands.TRAIN)
+    flags, data = override(TrainFlags(), typed), override(DataConfig(), typed)
+    preset, defaults = preset_of(flags, data, typed)
     cfg, speed = override(TrainConfig(), defaults, typed), override(SpeedConfig(), defaults, typed)
 
     with start(override(DeviceConfig(), typed), gradients=True) as runtime:
+        if (flags.method, preset) == ("ccmp", "paper"):
+            speed = override(speed, {"micro_batch": runtime.pairs_at_once()}, typed)
         torch.manual_seed(cfg.seed)
-        model, origin, weights = starting_point(flags.stage, preset, defaults, typed)
-        objective = CCMPObjective(model, flags.stage, defaults, typed).to(runtime.device)
-        training, validation = training_splits(data, flags.val_data)
+        objective, origin, weights = make_objective(flags, preset, defaults, typed)
+        objective.to(runtime.device)
+        training, validation = training_splits(data, flags.val_data, flags.method == "xtrack")
         runtime.say(f"data: {', '.join(map(describe, training))}")
         runtime.say(f"validation: {', '.join(map(describe, validation))}")
         runtime.say(f"preset: {preset}, stage {flags.stage}\nweights: {weights}\ndevice: {runtime}")

@@ -16,7 +16,7 @@ from PIL import Image
 from errors import Refusal, Unreadable
 from formats.annotations import Take, parse_relations, parse_segswap, parse_truth, read_takes
 from formats.files import cache_folder, cached, fingerprint, read_json, write_json
-from formats.images import read_photo, write_image
+from formats.images import read_benchmark_photo, write_image
 from formats.record import Scene, Split, is_ego
 from formats.video import Video, open_video
 
@@ -71,7 +71,7 @@ def read_download(root: Path, split: str, splits: Path | None) -> Split:
         for camera, last in needs[uid].items():
             present = [path for path in copies(takes[uid], camera) if path in lengths]
             if whole := [path for path in present if lengths[path] > last]:
-                views[camera] = ExtractedFrames(whole[0])
+                views[camera] = ExtractedFrames(whole[0], takes[uid], camera)
             else:
                 fault = "truncated" if present else "missing"
                 result.skipped[uid] = f"{fault}: {takes[uid].name}/{camera}.mp4"
@@ -100,42 +100,42 @@ def video_lengths(paths: list[Path]) -> list[int]:
 
 
 class ExtractedFrames:
-    """A video's frames as the official preprocessing stores them, each extracted on first use.
+    """A video's frames at the size of the official preprocessing.
 
-    A seek in 4K video costs a hundred times what its JPEG does, and training draws a frame often.
+    A seek in 4K video costs a hundred times what its JPEG does, and training draws a labelled frame
+    often, so those are stored on first use. The frames between them would fill any disk.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, take: Take, camera: str) -> None:
         self.video = Video(path)
+        self.tracks = [tracks[camera] for tracks in take.tracks.values() if camera in tracks]
 
     @cached_property
     def folder(self) -> Path:
         return cache_folder() / "frames" / fingerprint(self.video.path)
 
+    def decode(self, frame: int) -> np.ndarray:
+        try:
+            image = Image.fromarray(self.video[frame])
+        except (Refusal, IndexError) as error:
+            raise Unreadable(f"cannot read frame {frame} of {self.video.path}: {error}") from None
+        # Ego is halved to 704x704 and exo quartered to 960x540, without antialiasing.
+        step = max(1, max(image.size) / (704 if is_ego(self.video.path.name) else 960))
+        size, whole = (round(image.width / step), round(image.height / step)), (0, 0, *image.size)
+        return np.array(
+            image.transform(size, Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR)
+        )
+
     def __call__(self, frame: int) -> np.ndarray:
-        path = self.folder / f"{frame}.jpg"
-        if not path.exists():
-            try:
-                image = Image.fromarray(self.video[frame])
-            except (Refusal, IndexError) as error:
-                raise Unreadable(
-                    f"cannot read frame {frame} of {self.video.path}: {error}"
-                ) from None
-            # Ego is halved to 704x704 and exo quartered to 960x540, without antialiasing.
-            step = max(1, max(image.size) / (704 if is_ego(self.video.path.name) else 960))
-            size = round(image.width / step), round(image.height / step)
-            image = image.transform(
-                size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR
-            )
-            write_image(path, np.asarray(image))
+        if not any(track.knows(frame) or track.shows(frame) for track in self.tracks):
+            return self.decode(frame)
+        if not (path := self.folder / f"{frame}.jpg").exists():
+            write_image(path, self.decode(frame))
         return read_stored_frame(self.folder, frame)
 
 
 def read_stored_frame(folder: Path, frame: int) -> np.ndarray:
-    try:
-        return read_photo(folder / f"{frame}.jpg")
-    except Refusal as error:
-        raise Unreadable(str(error)) from None
+    return read_benchmark_photo(folder / f"{frame}.jpg")
 
 
 def read_segswap(root: Path, split: str, splits: Path | None) -> Split:

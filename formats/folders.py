@@ -21,13 +21,22 @@ from formats.images import SUFFIXES, object_ids, read_ids, size_text
 from formats.record import Scene, Split, Track
 
 
-def read_folders(root: Path) -> Split:
+def read_folders(root: Path, skip_bad: bool = False) -> Split:
     """Every scene under `root`, which may also be one scene itself."""
     folders = [folder for folder in [root, *listing(root)] if (folder / "views").is_dir()]
     if not folders:
         raise Refusal(f"{root} holds no scenes; expected <scene>/views and <scene>/masks in it")
+    split = Split(root.resolve().name, "folders", [])
     with ThreadPoolExecutor() as pool:
-        return Split(root.resolve().name, "folders", list(pool.map(read_scene, folders)))
+        for folder, future in [(folder, pool.submit(read_scene, folder)) for folder in folders]:
+            try:
+                split.scenes.append(future.result())
+            except Refusal as error:
+                if not skip_bad:
+                    pool.shutdown(cancel_futures=True)
+                    raise
+                split.skipped[folder.resolve().name] = f"damaged: {error}"
+    return split
 
 
 def read_scene(folder: Path) -> Scene:

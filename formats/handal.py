@@ -9,7 +9,7 @@ import numpy as np
 from errors import Refusal, Unreadable
 from formats import rle
 from formats.files import read_json
-from formats.images import read_photo
+from formats.images import read_benchmark_photo
 from formats.record import Scene, Split, Track
 
 ROLES = {"source": ("first_frame_image", "first_frame_anns"), "target": ("image", "anns")}
@@ -49,10 +49,7 @@ def pair_scene(root: Path, number: int, entry: dict[str, Any]) -> Scene:
 
 
 def read_view(root: Path, name: str, frame: int) -> np.ndarray:
-    try:
-        return read_photo(root / name)
-    except Refusal as error:
-        raise Unreadable(str(error)) from None
+    return read_benchmark_photo(root / name)
 
 
 def read_mask(mask: rle.RLE, frame: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from errors import Refusal
+from errors import Refusal, Unreadable
 from formats.files import atomic
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
@@ -44,6 +44,14 @@ def read_photo(path: Path) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
+
+
+def read_benchmark_photo(path: Path) -> np.ndarray:
+    """A damaged one is reported, and the run goes on."""
+    try:
+        return read_photo(path)
+    except Refusal as error:
+        raise Unreadable(str(error)) from None
 
 
 def read_ids(path: Path) -> np.ndarray:
@@ -155,6 +163,14 @@ def nearest(array: np.ndarray, height: int, width: int) -> np.ndarray:
     if array.flags.f_contiguous and array.ndim == 2:  # as RLE decodes; far faster along memory
         return array.T.take(columns, axis=0).take(rows, axis=1).T
     return array.take(rows, axis=0).take(columns, axis=1)
+
+
+def refit(mask: np.ndarray, height: int, width: int) -> np.ndarray:
+    """A query at another size. If sampling misses it, it takes the pixels that it touches."""
+    if not (fitted := nearest(mask, height, width)).any():
+        rows, columns = np.nonzero(mask)
+        fitted[rows * height // mask.shape[0], columns * width // mask.shape[1]] = True
+    return fitted
 
 
 def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int] | None:

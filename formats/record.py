@@ -27,6 +27,10 @@ class Track:
     shape: tuple[int, int] | None = None  # that size, where it may differ from the pictures'
 
     @property
+    def first(self) -> int:
+        return int(min([*self.visible[:1], *self.known[:1]], default=0))
+
+    @property
     def last(self) -> int:
         return int(max([0, *self.visible[-1:], *self.known[-1:]]))
 
@@ -56,6 +60,11 @@ class Scene:
     def recording(self) -> str:
         """HANDAL-X cuts many scenes from one recording; elsewhere each is its own."""
         return self.name.partition("/rgb/")[0]
+
+    def each_track(self) -> Iterator[tuple[str, str, Track]]:
+        """With its object and its camera."""
+        for name, tracks in self.tracks.items():
+            yield from ((name, camera, track) for camera, track in tracks.items())
 
     def camera_pairs(self, name: str) -> Iterator[tuple[str, str]]:
         """The (source, target) cameras between which this object is scored."""

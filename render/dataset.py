@@ -24,14 +24,18 @@ class SceneConfig:
     count: int = flag(10, "number of scenes", least=1)
     frames: int = flag(1, "frames of each view: 1 gives photos, and more give videos", least=1)
     fps: float = flag(6.0, "frames a second", least=0.1, most=240)
+    scale: float = flag(1.0, "of the pictures: 1 is 384x384 and 640x360", least=0.1, most=6)
 
 
 BUILT_IN = {
     "train": SceneConfig(count=48, frames=3, fps=0.5),
     "val": SceneConfig(count=16),
     "test": SceneConfig(count=8),
+    "train videos": SceneConfig(count=48, frames=13, scale=0.33),
+    "val videos": SceneConfig(count=9, frames=13, scale=0.33),
     "test videos": SceneConfig(seed=1, count=21, frames=24),
     "demo": SceneConfig(count=1),
+    "demo videos": SceneConfig(count=1, frames=13),
 }
 
 
@@ -51,7 +55,7 @@ def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
         return
     with atomic(path) as folder, ExitStack() as videos:
         if cfg.frames == 1:
-            for view, (picture, ids) in world.shoot(0).items():
+            for view, (picture, ids) in world.shoot(0, cfg.scale).items():
                 write_image(folder / "views" / f"{view}.jpg", picture)
                 write_ids(folder / "masks" / f"{view}.png", ids)
             return
@@ -62,7 +66,7 @@ def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
             for view in ("ego", "exo")
         }
         for frame in range(cfg.frames):
-            for view, (picture, ids) in world.shoot(frame / cfg.fps).items():
+            for view, (picture, ids) in world.shoot(frame / cfg.fps, cfg.scale).items():
                 append[view](picture)
                 write_ids(folder / "masks" / view / f"{frame:05d}.png", ids)
 

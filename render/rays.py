@@ -51,6 +51,10 @@ class Camera:
     fisheye: bool = False
     roll: float = 0.0
 
+    def scaled(self, scale: float) -> "Camera":
+        width, height = (2 * round(side * scale / 2) for side in (self.width, self.height))
+        return replace(self, width=width, height=height)  # H.264 needs even sides
+
     def rays(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Unit directions (3, N) through points of the picture, given in pixels."""
         u, v = (2 * x - self.width) / self.width, (2 * y - self.height) / self.width

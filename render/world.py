@@ -164,8 +164,11 @@ class World:
         ego = Camera(head, gaze, 384, 384, degrees=84, fisheye=True, roll=0.25 * roll)
         return things, {"ego": ego, "exo": self.exo}
 
-    def shoot(self, time: float) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each camera's picture and object ids."""
+    def shoot(self, time: float, scale: float = 1.0) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each camera's picture and object ids. scale: of the pictures' sides."""
         things, cameras = self.at(time)
         textures = np.stack(self.textures)
-        return {name: photograph(things, textures, self.lamp, c) for name, c in cameras.items()}
+        return {
+            name: photograph(things, textures, self.lamp, camera.scaled(scale))
+            for name, camera in cameras.items()
+        }

@@ -46,6 +46,42 @@ def tiny_dino(tmp_path_factory):
     return folder
 
 
+def tiny_wan_parts(seed=0):
+    import diffusers
+
+    torch.manual_seed(seed)
+    dit = diffusers.WanTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=16,
+        text_dim=24,
+        freq_dim=16,
+        ffn_dim=48,
+        num_layers=2,
+    )
+    return randomised(dit), randomised(diffusers.AutoencoderKLWan(base_dim=4))
+
+
+@pytest.fixture(scope="session")
+def tiny_wan(tmp_path_factory):
+    """A folder as the hub has it, with the DiT in shards, and what prepare_wan.py makes of it."""
+    folder, (dit, vae) = tmp_path_factory.mktemp("wan"), tiny_wan_parts()
+    dit.save_pretrained(folder / "transformer", max_shard_size="60KB")
+    vae.save_pretrained(folder / "vae")
+    config = transformers.UMT5Config(
+        vocab_size=8, d_model=24, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    transformers.UMT5EncoderModel(config).save_pretrained(folder / "text_encoder")
+    run("prepare_wan", "--base", folder, "--out", folder / "prepared", *EXACT)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    write_scenes(folder, SceneConfig(seed=2, count=3, frames=6, scale=0.25))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")

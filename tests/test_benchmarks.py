@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from conftest import EXACT, VECTORS, launch, run
 from miniatures import dump, write_benchmarks
+from test_curate import Still
 
 import evaluate
 import evaluate_videos
@@ -276,3 +277,17 @@ def test_video_methods_run_on_ego_exo4d_tracks(root, monkeypatch, layout, frames
     ours = load("out/metrics.json")
     assert ours["tracks"] == 2 and ours["all"]["query_view"]["j"] > 0.5
     assert [int(path.stem) for path in sorted(Path("out/masks/uid-1").glob("aria*/*"))] == frames
+
+
+def test_curated_ego_exo4d_reads_back_at_the_labels_size_and_stores_no_frame_between(
+    root, tiny_dino, monkeypatch
+):
+    monkeypatch.setattr("propagate.VideoSam", Still)
+    flags = ["--preset", "small", "--dino", tiny_dino, "--split", "val", "--agree-above", 0]
+    run("curate", "--data", root / "download", *flags, "--out", "labels")
+    [scene] = read_split(Path("labels"), "val").scenes
+    for _, camera, track in scene.each_track():
+        assert track.known.tolist() == list(range(31))
+        assert not track.shows(1) or track.mask(1).shape == track.mask(0).shape
+        assert {path.stem for path in scene.views[camera].folder.iterdir()} <= {"0", "30"}
+    assert any(track.shows(1) for *_, track in scene.each_track())

@@ -6,7 +6,7 @@ from conftest import VECTORS
 from safetensors.torch import load_file, save_file
 from test_model import reference, small
 
-import checkpoint
+import tensors
 from checkpoint import load_ccmp, save_ccmp
 from config import SHIPPED
 from errors import Refusal
@@ -39,7 +39,7 @@ def test_other_files_are_refused_by_cause(tiny_dino, tmp_path, monkeypatch):
     (tmp_path / "short.pth").write_bytes((VECTORS / "tiny_container.pth").read_bytes()[:5000])
     torch.save({"weight": torch.ones(1)}, "other.pth")
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "FORMAT", 99)
+        patch.setattr(tensors, "FORMAT", 99)
         save_ccmp(tmp_path / "future.safetensors", small(tiny_dino))
     for path, cause in [
         (tmp_path / "short.pth", "cut short"),

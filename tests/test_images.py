@@ -9,7 +9,7 @@ from PIL import Image
 from errors import Refusal
 from formats import images
 from formats.files import file_name
-from formats.images import bounding_box, nearest, read_ids, read_photo, read_query, write_ids
+from formats.images import bounding_box, nearest, read_ids, read_photo, read_query, refit, write_ids
 
 EXPECTED = json.loads((USER_FILES / "expected.json").read_bytes())
 PHOTO = np.zeros((240, 320, 3), np.uint8)
@@ -113,3 +113,11 @@ def test_colours_painted_on_a_clear_layer_are_separate_objects():
     layer[:5], layer[10:12] = (255, 0, 0, 255), (0, 255, 0, 255)
     Image.fromarray(layer).save("layer.png")
     assert images.object_ids(read_ids(Path("layer.png"))) == [0x00FF00, 0xFF0000]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_query_survives_any_shrinking_in_its_place(seed):
+    y, x = np.random.default_rng(seed).integers(400, size=2)
+    mask = np.zeros((400, 400), bool)
+    mask[y, x] = True
+    assert np.argwhere(refit(mask, 100, 50)).tolist() == [[y // 4, x // 8]]

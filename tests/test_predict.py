@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import metrics
+from colours import FLOOR, colour_evidence
 from config import MatchConfig
 from errors import Refusal
 from formats.images import bounding_box, read_ids, write_image
@@ -147,3 +148,14 @@ def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos
     ]
     mask, _ = predict(*source, "--target", scene / "views/exo.jpg", *flags, "--visible-above", 0)
     assert iou(mask, read_ids(path) > 0) > 0.995
+
+
+def test_colours_vouch_for_the_same_object_in_shade_and_against_another():
+    photo, mask = np.zeros((40, 40, 3), np.uint8), np.zeros((40, 40), bool)
+    photo[:20], photo[20:], mask[:20] = (220, 40, 40), (40, 40, 220), True
+    assert colour_evidence(photo, mask, (photo * 0.9).astype(np.uint8), mask[::2, ::2]) > 0
+    assert (
+        colour_evidence(photo, mask, photo, ~mask)
+        == colour_evidence(photo, mask, photo, mask & False)
+        == FLOOR
+    )

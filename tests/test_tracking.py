@@ -11,12 +11,11 @@ import torch
 from conftest import USER_FILES, run
 from PIL import Image
 
-import footage
 import metrics
 import predict_videos
 from config import MatchConfig
 from errors import Refusal
-from footage import Footage, Masklet
+from footage import Footage, Masklet, SamFootage
 from formats.images import read_ids, write_image
 from formats.video import Video, write_video
 from match import Match, Matcher
@@ -103,16 +102,15 @@ def test_frames_are_paired_by_time():
     assert [clip.nearest(t) for t in (-5, 50)] == [0, 3]
 
 
-def test_a_frame_is_encoded_once_and_the_store_is_bounded(monkeypatch):
-    monkeypatch.setattr(footage, "KEPT", 32)
+def test_a_frame_is_encoded_once_and_the_store_is_bounded():
     encoded = []
 
     def encode(photo):
         encoded.append(int(photo[0, 0, 0]))
         return torch.full((8,), encoded[-1], dtype=torch.float16)
 
-    clip = Footage(
-        "", lambda i: np.full((2, 2, 3), i), np.arange(100), SimpleNamespace(encode=encode), None
+    clip = SamFootage(
+        "", lambda i: np.full((2, 2, 3), i), np.arange(100), SimpleNamespace(encode=encode), 32
     )
     for frames in (range(20, 30), range(29, -1, -1), range(30)):
         assert [clip.features(i, frames.step < 0)[0] for i in frames] == list(frames)

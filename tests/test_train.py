@@ -8,7 +8,7 @@ import torch
 from conftest import EXACT, command, launch, run
 from safetensors.torch import load_file
 
-import checkpoint
+import tensors
 import train
 from config import TrainConfig
 from errors import Refusal
@@ -93,7 +93,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(tiny, monkeypatch, s
     run("train", *tiny, "--steps", 1, "--out", "start")
     flags = [*tiny, "--stage", stage, "--checkpoint", "start", "--save-seconds", 0]
     run("train", *flags, "--out", "whole")
-    save_file, writes = checkpoint.save_file, []
+    save_file, writes = tensors.save_file, []
 
     def killed_halfway(tensors, path, metadata):
         writes.append(save_file(tensors, path, metadata))
@@ -101,7 +101,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(tiny, monkeypatch, s
             path.write_bytes(path.read_bytes()[:999])
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(checkpoint, "save_file", killed_halfway)
+    monkeypatch.setattr(tensors, "save_file", killed_halfway)
     with pytest.raises(KeyboardInterrupt):
         run("train", *flags, "--out", "broken")
     run("train", *flags, "--out", "broken")
@@ -173,7 +173,7 @@ def test_the_best_validation_is_kept_and_outlives_a_loss_that_is_not_finite(tiny
     )
     with pytest.raises(Refusal, match="not finite at step 5"):
         run("train", *tiny, "--steps", 9, "--out", "out")
-    state, facts = checkpoint.read_tensors(Path("out/model.safetensors"), "ccmp")
+    state, facts = tensors.read_tensors(Path("out/model.safetensors"), "ccmp")
     assert facts["step"] == 2 and all(value.isfinite().all() for value in state.values())
 
 

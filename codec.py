@@ -1,0 +1,34 @@
+"""What stands in for Wan's VAE in the small XTrack: the pixels, shrunk and rearranged."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Brightness and two hues. The hues are stretched, since they are what tells objects apart.
+OPPONENT = torch.tensor([[1 / 3, 1 / 3, 1 / 3], [2.0, -2.0, 0.0], [-1.0, -1.0, 2.0]])
+SHRINK = 3
+
+
+def mix(matrix: Tensor, video: Tensor) -> Tensor:
+    """Another basis for the colours. Autocast would round a matrix product."""
+    return (matrix.to(video)[..., None, None, None] * video[:, None]).sum(2)
+
+
+class PixelCodec(nn.Module):
+    """A cell is 2 x 2 averages of 3 x 3 pixels. It has no parameters. Tensors are (B, C, T, H, W).
+
+    Each frame stays a latent of its own: four frames of a head camera at 6 a second have too
+    little in common to share a token.
+    """
+
+    stride, channels = (1, 2 * SHRINK), 12
+    spacing = 8  # far apart, so that what stage 1 learned within a frame does not blur across them
+
+    def encode(self, video: Tensor) -> Tensor:
+        small = F.avg_pool3d(video, (1, SHRINK, SHRINK))
+        return F.pixel_unshuffle(mix(OPPONENT, small).transpose(1, 2), 2).transpose(1, 2)
+
+    def decode(self, z: Tensor) -> Tensor:
+        small = mix(OPPONENT.inverse(), F.pixel_shuffle(z.transpose(1, 2), 2).transpose(1, 2))
+        frames = F.interpolate(small.flatten(1, 2), scale_factor=SHRINK, mode="bilinear")
+        return frames.unflatten(1, (3, -1))
