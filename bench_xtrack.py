@@ -73,7 +73,7 @@ def small_jf(typed: Typed, runtime: Runtime) -> float:
 def xtrack_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """One clip with the VAE: our default sampler against 50 guided steps."""
     model, batch = paper_model(flags, runtime)
-    dit.for_inference(model.dit, runtime.dtype)
+    model.for_inference(runtime.dtype)
 
     def predict(sampler: SamplerConfig) -> Tensor:
         with runtime.autocast():

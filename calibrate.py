@@ -2,8 +2,8 @@
 
 python calibrate.py --data DIR [--every 30]
 
-It hides the truth except at every 30th frame and the last, curates as curate.py does, and scores the
-frames between. A label is wrong if its IoU with the truth is under 0.5.
+It hides the truth except at every 30th frame and the last, curates as curate.py does, and scores
+the frames between. A label is wrong if its IoU with the truth is under 0.5.
 """
 
 import commands

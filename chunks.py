@@ -16,7 +16,6 @@ from torch import Tensor
 
 from config import PAPER_SAMPLER, SHIPPED, MatchConfig, SamplerConfig
 from diptych import Prompt, as_video, make_prompt, resize, view_widths
-from dit import for_inference
 from flags import Typed, override
 from flow import level
 from footage import Footage, Masklet
@@ -53,7 +52,7 @@ class XTracker:
     def __init__(self, cfg: MatchConfig, typed: Typed, runtime: Runtime) -> None:
         self.checkpoint = cfg.checkpoint or SHIPPED / "xtrack-small.safetensors"
         model = load_xtrack(self.checkpoint, cfg.backbone).to(runtime.device)
-        for_inference(model.dit, runtime.dtype)
+        model.for_inference(runtime.dtype)
         self.model = resized(model, cfg.size or model.cfg.size).requires_grad_(False)
         paper = PAPER_SAMPLER if typed.get("paper_sampler") else {}
         self.sampler, self.runtime = override(SamplerConfig(), paper, typed), runtime

@@ -191,7 +191,7 @@ class MatchConfig:
     ttt: bool = flag(False, "adapt to each pair before predicting")
     refine: bool = flag(True, "sharpen masks with SAM 2; off by default on the benchmarks")
     sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
-    memories: int = flag(3, "frames that SAM 2 remembers; its own 7 are slower", least=2, most=7)
+    memories: int = flag(4, "frames that SAM 2 remembers; its own 7 are slower", least=2, most=7)
     visible_above: float = flag(
         0.5, "an object counts as not visible below this confidence", most=1
     )

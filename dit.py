@@ -205,11 +205,9 @@ def add_lora(dit: DiT, rank: int) -> None:
 
 
 @torch.no_grad()
-def for_inference(dit: DiT, dtype: torch.dtype = torch.float32) -> None:
-    """Merge any LoRA, and cast the blocks' matrices once, where autocast would at every pass."""
+def merge_lora(dit: DiT) -> None:
+    """The same function, at the base model's cost."""
     for name, layer in list(dit.blocks.named_modules()):
         if isinstance(layer, LoRA):
             layer.base.weight.addmm_(layer.up.weight, layer.down.weight)
             dit.blocks.set_submodule(name, layer.base)
-        elif isinstance(layer, nn.Linear):
-            layer.to(dtype)

@@ -25,7 +25,7 @@ from diptych import Prompt
 from dit import Probe
 from errors import run_script
 from flags import override, parse
-from flow import Clip, Query, XTrack
+from flow import Clip, Query, XTrack, masks_of
 from formats.overlay import FOUND, QUERY, overlay
 from report import PLAIN_TEXT, save
 from runs import open_run
@@ -97,7 +97,8 @@ def attention_map(model: XTrack, batch: Batch, from_target: bool) -> np.ndarray:
 def attention_panels(model: XTrack, batch: Batch) -> list[np.ndarray]:
     photo = batch["video"][0, :, 0].permute(1, 2, 0).cpu().numpy()
     prompt = Prompt.of(batch)
-    found = model.predict(batch["video"], batch["split"], prompt, SamplerConfig())[0, 0, 0] > 0
+    scores = model.predict(batch["video"], batch["split"], prompt, SamplerConfig())
+    found = masks_of(scores[0, 0, 0], int(batch["split"]))
     panels = [overlay(photo, batch["mask"][0, 0, 0].cpu().numpy() > 127, QUERY, 240)]
     for from_target in (True, False):
         heat = attention_map(model, batch, from_target)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from codec import PixelCodec
 from config import SamplerConfig, XTrackConfig
 from diptych import Prompt
-from dit import PATCH, DiT, Probe, patchify
+from dit import PATCH, DiT, Probe, merge_lora, patchify
 from flow_cue import CHANNELS, colour_cue
 from pretrained.vae import WanVAE
 
@@ -60,6 +60,11 @@ def level(scores: Tensor) -> Tensor:
     return ((scores.amax((-2, -1), keepdim=True) - 1) / 2).clamp(-0.5, 0)
 
 
+def masks_of(scores: Tensor, split: int) -> Tensor:
+    """A diptych's scores (..., H, W) -> bool."""
+    return torch.cat([view > level(view) for view in scores.tensor_split([split], -1)], dim=-1)
+
+
 def grid(frames: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """(N, 3): every combination, in the order of the tokens."""
     return torch.cartesian_prod(frames, rows, columns)
@@ -82,6 +87,17 @@ class XTrack(nn.Module):
         self.token = self.cell * PATCH  # and of a token
         if cfg.cue:
             self.cue_projector = nn.Linear(CHANNELS * CUE_SIDE**2, dit.cfg.width, bias=False)
+
+    def for_inference(self, dtype: torch.dtype) -> None:
+        """Merge any LoRA, and store the weights as the kernels want them."""
+        merge_lora(self.dit)
+        layouts = {nn.Conv2d: torch.channels_last, nn.Conv3d: torch.channels_last_3d}
+        for layer in [*self.dit.blocks.modules(), *self.codec.modules()]:
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+                layer.to(dtype)  # or autocast would, at every pass
+            for kind, layout in layouts.items():
+                if isinstance(layer, kind):
+                    layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
 
     def on_left(self, split: Tensor, columns: int, pixels: int) -> Tensor:
         """(B, 1, 1, 1, columns): which columns, each so many pixels wide, are the query view's."""

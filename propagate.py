@@ -120,7 +120,7 @@ class Examiner:
             with torch.no_grad(), self.runtime.autocast():
                 passes = both_ways(footage, anchors, chunk.frames)
                 agreements = [frame_agreement(passes[0][i], passes[1][i]) for i in chunk.frames]
-                agreements = unless_lost(agreements, all(anchors))
+                agreements = unless_lost(agreements, sum(map(bool, anchors)))
                 evidence = [Evidence(agreement) for agreement in agreements]
                 segments = unreliable_segments(agreements, self.checks)
                 looks = [regions.appearance(read(a[0]), a[1]) for a in anchors if a and segments]

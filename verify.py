@@ -31,9 +31,12 @@ def frame_agreement(forward: np.ndarray, backward: np.ndarray) -> float | None:
     return jaccard(forward, backward) if forward.any() or backward.any() else None
 
 
-def unless_lost(agreements: list[float | None], at_both_anchors: bool) -> list[float | None]:
-    """An object at both anchors that neither pass ever sees was lost, and not hidden."""
-    lost = at_both_anchors and all(a is None for a in agreements)
+def unless_lost(agreements: list[float | None], passes: int) -> list[float | None]:
+    """A chunk that is empty throughout means "not visible" only if exactly one pass was prompted.
+
+    With two, the object is at both anchors, so it was lost, not hidden. With none, nobody looked.
+    """
+    lost = passes != 1 and all(a is None for a in agreements)
     return [0.0 if lost else a for a in agreements]
 
 

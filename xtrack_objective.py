@@ -15,7 +15,7 @@ from diptych import Prompt
 from dit import Probe
 from errors import Refusal
 from flags import Typed, override
-from flow import Clip, Query, XTrack, interpolate, level
+from flow import Clip, Query, XTrack, interpolate, masks_of
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Scene
 from losses import alignment_loss, flow_loss, latent_cycle_loss, negative_loss
@@ -170,7 +170,7 @@ class XTrackObjective(nn.Module):
         scores = self.model.predict(batch["video"], batch["split"], prompt, SamplerConfig())
         rows = []
         for i, at in enumerate(batch["split"].tolist()):
-            masks = torch.cat([v > level(v) for v in scores[i, 0].tensor_split([at], -1)], -1).cpu()
+            masks = masks_of(scores[i, 0], at).cpu()
             known = batch["known"][i, 0, :, 0, -1].cpu()
             found, truth = (
                 x[known, :, at:].numpy() for x in (masks, batch["masks"][i, 0].cpu() > 127)

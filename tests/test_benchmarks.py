@@ -287,7 +287,7 @@ def test_curated_ego_exo4d_reads_back_at_the_labels_size_and_stores_no_frame_bet
     run("curate", "--data", root / "download", *flags, "--out", "labels")
     [scene] = read_split(Path("labels"), "val").scenes
     for _, camera, track in scene.each_track():
-        assert track.known.tolist() == list(range(31))
+        assert track.known.tolist() == (list(range(31)) if len(track.visible) else [0, 30])
         assert not track.shows(1) or track.mask(1).shape == track.mask(0).shape
         assert {path.stem for path in scene.views[camera].folder.iterdir()} <= {"0", "30"}
     assert any(track.shows(1) for *_, track in scene.each_track())

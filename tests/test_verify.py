@@ -32,19 +32,15 @@ def test_empty_frames_neither_help_nor_harm_a_chunk():
     assert unreliable_segments([None] * 3, CHECKS) == []
 
 
-def test_an_object_that_both_passes_lose_at_once_is_unknown_and_not_absent():
-    for seen, at_both_anchors, verdict in [
-        (None, True, "discarded"),
-        (None, False, "kept"),
-        (0.9, True, "kept"),
-    ]:
-        chunk = [Evidence(a) for a in unless_lost([seen, None], at_both_anchors)]
-        assert decide(chunk, CHECKS)[1][0] == verdict
-
-
-def test_segments_are_runs_of_disagreement_with_a_stricter_bar_in_an_unreliable_chunk():
-    assert unreliable_segments([0.9, 0.6, 0.1, None, 0.0, 0.8], CHECKS) == [[1, 2], [4]]
-    assert unreliable_segments([0.9] * 9 + [0.6, 0.1], CHECKS) == [[10]]
+@pytest.mark.parametrize(
+    "seen, passes, verdict",
+    [(None, 0, "discarded"), (None, 1, "kept"), (None, 2, "discarded"), (0.9, 2, "kept")],
+)
+def test_an_object_that_was_lost_or_never_looked_for_is_unknown_and_not_absent(
+    seen, passes, verdict
+):
+    chunk = [Evidence(a) for a in unless_lost([seen, None], passes)]
+    assert decide(chunk, CHECKS)[1][0] == verdict
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench_xtrack import explicit_read_out
 from codec import PixelCodec
 from config import XTrackConfig
-from dit import DiT, DiTConfig, LoRA, Probe, add_lora, for_inference, read_out, rope, rotate
+from dit import DiT, DiTConfig, LoRA, Probe, add_lora, read_out, rope, rotate
 from errors import Refusal
 from flow import grid
 from losses import alignment_loss
@@ -158,7 +158,7 @@ def test_lora_is_saved_alone_merges_and_knows_its_base(tiny_wan, tmp_path):
     }
     assert rest == {"kinds", "dit.prompt", "signature"}
     loaded = load_xtrack(path, str(shutil.copytree(tiny_wan, tmp_path / "moved")))
-    for_inference(loaded.dit)
+    loaded.for_inference(torch.float32)
     assert not any(isinstance(layer, LoRA) for layer in loaded.modules())
     torch.testing.assert_close(through(loaded.dit, z, tau), after, atol=1e-4, rtol=0)
     torch.testing.assert_close(
