@@ -6,6 +6,7 @@ As in data.py, example i is a function of the seed and of i alone.
 import re
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ class Clips(Examples):
         self.urns = [Urn(groups) for groups in starts if groups]
         if not self.urns:
             raise Refusal("XTrack needs an object labelled in two views at once; check the masks")
-        labelled = (g.scene.tracks[g.name][g.target].known for groups in starts for g in groups)
+        labelled = (t.known for s in chain(*datasets) for _, _, t in s.each_track())
         if net.frames > 1 and not any((np.diff(known) == 1).any() for known in labelled):
             raise Refusal("stage 2 needs masks on every frame; make them with curate.py")
 
