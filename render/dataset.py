@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from flags import flag
 from formats.files import atomic, cached
 from formats.images import write_ids, write_image
+from render.workshop import Workshop
 from render.world import STORIES, World
 
 
@@ -25,6 +27,7 @@ class SceneConfig:
     frames: int = flag(1, "frames of each view: 1 gives photos, and more give videos", least=1)
     fps: float = flag(6.0, "frames a second", least=0.1, most=240)
     scale: float = flag(1.0, "of the pictures: 1 is 384x384 and 640x360", least=0.1, most=6)
+    kind: Literal["table", "workshop"] = flag("table", "the shipped models know only the table")
 
 
 BUILT_IN = {
@@ -39,9 +42,12 @@ BUILT_IN = {
 }
 
 
-def make_world(seed: int, number: int, split: str = "", story: str = "plain") -> World:
+def make_world(
+    seed: int, number: int, split: str = "", story: str = "plain", kind: str = "table"
+) -> World:
     """A built-in split's name is part of the seed, so that no two sets share a scene."""
-    return World(np.random.default_rng([seed, number, *split.encode()]), story)
+    rng = np.random.default_rng([seed, number, *split.encode()])
+    return (World if kind == "table" else Workshop)(rng, story)
 
 
 def scene_name(seed: int, number: int) -> str:
@@ -50,7 +56,8 @@ def scene_name(seed: int, number: int) -> str:
 
 def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
     story = STORIES[number % 3] if cfg.frames > 1 else "plain"
-    path, world = root / scene_name(cfg.seed, number), make_world(cfg.seed, number, split, story)
+    path = root / scene_name(cfg.seed, number)
+    world = make_world(cfg.seed, number, split, story, cfg.kind)
     if path.exists():  # from before an interruption
         return
     with atomic(path) as folder, ExitStack() as videos:

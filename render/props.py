@@ -13,7 +13,8 @@ Colour = tuple[int, int, int]
 Triple = tuple[float, float, float]
 
 # Each part: shape, centre and half sizes in centimetres, top radius, and texture (0 body, 1 trim).
-PROPS: dict[str, list[tuple[Shape, Triple, Triple, float, int]]] = {
+Design = list[tuple[Shape, Triple, Triple, float, int]]
+PROPS: dict[str, Design] = {
     "ball": [("ball", (0, 0, 5), (5, 5, 5), 1, 0)],
     "block": [("box", (0, 0, 3.5), (4.5, 3.5, 3.5), 1, 0)],
     "carton": [("box", (0, 0, 8), (5.5, 2.6, 8), 1, 0)],
@@ -65,11 +66,11 @@ PROPS: dict[str, list[tuple[Shape, Triple, Triple, float, int]]] = {
 }
 
 
-def build_prop(kind: str, stretch: np.ndarray, textures: tuple[int, int]) -> list[Part]:
+def build_prop(design: Design, stretch: np.ndarray, textures: tuple[int, int]) -> list[Part]:
     """The parts of one object, standing at the origin. stretch: (3,), a factor for each axis."""
     return [
         Part(shape, np.diag(stretch * half) / 100, stretch * centre / 100, textures[trim], top)
-        for shape, centre, half, top, trim in PROPS[kind]
+        for shape, centre, half, top, trim in design
     ]
 
 

@@ -14,6 +14,7 @@ from render.props import PATTERNS, PROPS, Colour, any_colour, build_prop, hsv, l
 from render.rays import Camera, Part, Shape, Thing, photograph, turn_about_z, unit
 
 TABLE = np.array([0.55, 0.38, 0.75])  # half its length, half its width, and its height
+SPOTS = [(x, y) for x in (-0.39, -0.13, 0.13, 0.39) for y in (-0.24, 0, 0.24)]
 STORIES = ("plain", "visitor", "turn")
 UP = np.array([0.0, 0.0, 1.0])
 
@@ -93,10 +94,9 @@ class World:
     def lay_table(self) -> list[tuple[list[Part], float, np.ndarray]]:
         """Each object's parts, heading and place. Look-alikes share a shape, not a finish."""
         rng = self.rng
-        spots = [(x, y) for x in (-0.39, -0.13, 0.13, 0.39) for y in (-0.24, 0, 0.24)]
         objects = []
         designs: list[tuple[str, np.ndarray, str, Colour]] = []
-        for number, spot in enumerate(rng.permutation(spots)[: rng.integers(6, 11)]):
+        for number, spot in enumerate(rng.permutation(SPOTS)[: rng.integers(6, 11)]):
             kind, pattern = rng.choice(list(PROPS)), rng.choice(PATTERNS)
             stretch, colour = rng.uniform(0.85, 1.15, 3) * rng.uniform(0.85, 1.35), any_colour(rng)
             if number in (1, 3):  # the same thing in another colour
@@ -108,9 +108,12 @@ class World:
                 pattern = rng.choice([p for p in PATTERNS if p != other])
             designs.append((kind, stretch, pattern, colour))
             textures = self.texture(pattern, colour), self.texture("plain", any_colour(rng))
-            place = np.array([*spot + rng.uniform(-0.035, 0.035, 2), TABLE[2]])
-            objects.append((build_prop(kind, stretch, textures), rng.uniform(0, 2 * np.pi), place))
+            parts, place = build_prop(PROPS[kind], stretch, textures), self.near(spot)
+            objects.append((parts, rng.uniform(0, 2 * np.pi), place))
         return objects
+
+    def near(self, spot: np.ndarray) -> np.ndarray:
+        return np.array([*spot + self.rng.uniform(-0.035, 0.035, 2), TABLE[2]])
 
     def body(self, shirt: int, turn: np.ndarray, feet: np.ndarray) -> Thing:
         body = [
