@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from config import PAPER_SAMPLER, SHIPPED, MatchConfig, SamplerConfig
-from diptych import Prompt, as_video, make_prompt, resize, view_widths
+from diptych import Prompt, make_prompt, view_video, view_widths
 from flags import Typed, override
 from flow import level
 from footage import Footage, Masklet
@@ -76,15 +76,14 @@ class XTracker:
         """A batch of one: the diptych with the query's view on the left, its split, the prompt."""
         cfg, order = self.model.cfg, (lead.view, 1 - lead.view)
         widths = view_widths([videos[view].shape for view in order], cfg.size, self.model.token)
-        photo = videos[lead.view].read(lead.instant[lead.view])
         padded = [lead.instant, *chunk, *chunk[-1:] * (-len(chunk) % 4)]  # to 1 + 4k
-        halves = []
-        for view, width in zip(order, widths, strict=True):
-            frames = [instant[view] for instant in padded]
-            small = {i: resize(videos[view].read(i), width, cfg.size) for i in sorted({*frames})}
-            halves.append(as_video([small[i] for i in frames]))
+        firsts = [videos[view].read(lead.instant[view]) for view in order]
+        halves = [
+            view_video(videos[view].read, [i[view] for i in padded], first, width, cfg.size)
+            for view, first, width in zip(order, firsts, widths, strict=True)
+        ]
         parts = torch.cat(halves, dim=-1), torch.tensor(widths[0])
-        prompt = make_prompt(photo, lead.mask, widths, cfg)
+        prompt = make_prompt(firsts[0], lead.mask, widths, cfg)
         video, split, *rest = (part[None].to(self.runtime.device) for part in (*parts, *prompt))
         return video, split, Prompt(*rest)
 

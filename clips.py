@@ -15,7 +15,16 @@ from torch import Tensor
 from augment import Random
 from config import ClipConfig, XTrackConfig
 from data import Examples, Group, Urn
-from diptych import Prompt, as_video, box_prompt, coarse_prompt, make_prompt, resize, view_widths
+from diptych import (
+    Prompt,
+    as_video,
+    box_prompt,
+    coarse_prompt,
+    make_prompt,
+    resize,
+    view_video,
+    view_widths,
+)
 from errors import Refusal
 from formats.images import nearest
 from formats.record import Scene, Track
@@ -127,10 +136,7 @@ class Clips(Examples):
         )
         video, masks, known = [], [], []
         for read, photo, track, width in zip(reads, firsts, tracks, widths, strict=True):
-            later = sorted(set(frames) - {first})  # a video plays only forwards
-            small = {i: resize(read(i), width, height) for i in later}
-            small[first] = resize(photo, width, height)
-            video.append(as_video([small[i] for i in frames]))
+            video.append(view_video(read, frames, photo, width, height))
             masks.append(soft_masks(track, frames, width, height))
             knows = torch.tensor([track.knows(i) or track.shows(i) for i in frames])
             known.append(knows.view(1, -1, 1, 1).expand(-1, -1, 1, width))

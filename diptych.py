@@ -4,7 +4,7 @@ The query's view is on the left, as in the appendix, so the canvas flips with th
 Training and inference both lay their frames out here. Pictures are (H, W, C) uint8.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +57,16 @@ def resize(array: np.ndarray, width: int, height: int, box: Sequence[float] = ()
 def as_video(frames: Sequence[np.ndarray]) -> Tensor:
     """(C, T, H, W)."""
     return torch.from_numpy(np.stack(frames)).permute(3, 0, 1, 2)
+
+
+def view_video(
+    read: Callable[[int], np.ndarray], frames: list[int], first: np.ndarray, width: int, height: int
+) -> Tensor:
+    """One half of the canvas, (3, T, height, width). first: frames[0], which is already read."""
+    later = sorted(set(frames) - {frames[0]})  # a video plays only forwards
+    small = {i: resize(read(i), width, height) for i in later}
+    small[frames[0]] = resize(first, width, height)
+    return as_video([small[i] for i in frames])
 
 
 def coarse_prompt(mask: np.ndarray, cells: int = 6) -> np.ndarray:

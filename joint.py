@@ -10,7 +10,7 @@ stays under suspicion until a later check agrees.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -48,9 +48,13 @@ class Side:
     anchor: tuple[int, np.ndarray] | None = None  # the last mask known to be right
     tracker: Iterator[np.ndarray] | None = None
     suspect: list[int] = field(default_factory=list)  # frames since the track last broke
-    broken: bool = False
-    found: bool = False  # whether the track runs unbroken from a find that is not yet confirmed
-    marked: bool = False  # whether the track runs unbroken from the user's own mask
+    # Where the track runs from, unbroken: the user's own mask, a mask that passed a check, a find
+    # that awaits one, or nowhere.
+    origin: Literal["user", "checked", "find", "none"] = "checked"
+
+    @property
+    def broken(self) -> bool:
+        return self.origin in ("find", "none")
 
     def look(self) -> Look:
         footage = self.masklet.footage
@@ -64,9 +68,11 @@ class Side:
             )
         self.masklet[self.frame] = mask = next(self.tracker) if self.tracker else None
         if mask is None or not continues(self.masklet[before], mask):
-            if self.found:  # it left before the next check, and keeps the benefit of the doubt
+            if (
+                self.origin == "find"
+            ):  # it left before the next check, and keeps the benefit of the doubt
                 self.suspect = []
-            self.broken, self.found, self.marked = True, False, False
+            self.origin = "none"
         if self.broken and self.masklet.shows(self.frame):
             self.suspect.append(self.frame)
 
@@ -74,7 +80,7 @@ class Side:
         if self.suspect:
             self.born = min(self.suspect, key=lambda frame: frame * self.step)
         self.settled, self.anchor = self.frame, (self.frame, self.masklet[self.frame])
-        self.suspect, self.broken, self.found = [], False, False
+        self.suspect, self.origin = [], "checked" if self.broken else self.origin
 
     def disown(self) -> None:
         """Erase the suspect masks, and SAM 2's memory of them."""
@@ -88,7 +94,7 @@ class Side:
         footage, step = self.masklet.footage, self.step
         self.tracker = footage.follow(self.frame, mask, self.masklet.beyond(self.frame, step))
         self.masklet[self.frame] = later = mask
-        self.suspect, self.broken, self.found, self.marked = [self.frame], True, True, False
+        self.suspect, self.origin = [self.frame], "find"
         frames = range(self.frame - step, self.settled, -step)
         for frame, earlier in zip(frames, footage.follow(self.frame, mask, frames), strict=False):
             if not continues(later, earlier):
@@ -182,7 +188,7 @@ def review(witness: Witness, view: int, side: Side) -> None:
         return witness.remember(view, side.look())
     found = witness.search(side.look(), homes, max(FOUND, score + LEAD) if unbroken else FOUND)
     if found is not None:
-        if unbroken and not side.marked:
+        if unbroken and side.origin != "user":
             side.reopen()
             witness.best.pop(view, None)
         side.restart(found)
@@ -193,7 +199,7 @@ def review(witness: Witness, view: int, side: Side) -> None:
 def check(witness: Witness, sides: dict[int, Side]) -> None:
     """sides: those that have moved on since the last check; 0 is the source and 1 the target."""
     shown = {view: side.look() for view, side in sides.items() if side.masklet.shows(side.frame)}
-    if 0 in shown and sides[0].marked:
+    if 0 in shown and sides[0].origin == "user":
         witness.remember(0, shown[0])
     # The doubtful view asks the steady one, since only there can a look-alike give itself away.
     asks, home = (0, 1) if 0 in sides and sides[0].broken else (1, 0)
@@ -241,7 +247,7 @@ def joint(
         for side in sides:
             if side.masklet.shows(side.frame):
                 side.trust()
-        sides[0].marked = True
+        sides[0].origin = "user"
         if not sides[1].anchor:
             check(witness, {1: sides[1]})
         run(witness, sides)

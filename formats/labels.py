@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from errors import Refusal
-from formats.annotations import Labels, Parsed, read_takes
+from formats.annotations import Labels, Parsed, compact, read_takes
 from formats.files import file_name, read_json, write_json
 from formats.images import nearest
 from formats.record import Split, Track
@@ -132,13 +132,12 @@ class Journal:
 
 def parse_track(path: Path) -> Parsed:
     """For annotations.py's index. A discarded frame is left out, and so is unknown."""
-    masks, known = {}, []
+    masks: dict[str, str | None] = {}
+    known: list[int] = []
     for line in read_lines(path):
-        for label in (label for label in line.labels if label.verdict != "discarded"):
-            known.append(label.frame)
-            if label.mask:
-                masks[str(label.frame)] = f"{line.size[0]} {line.size[1]} rle {label.mask}"
-    labels: Labels = {"": {"": (dict(masks), known)}}
+        known += [label.frame for label in line.labels if label.verdict != "discarded"]
+        masks |= {str(frame): compact(mask) for frame, mask in line.masks().items()}
+    labels: Labels = {"": {"": (masks, known)}}
     yield str(path), str(path), "", labels
 
 
