@@ -13,6 +13,7 @@ SCRIPTS = (
     "explain",
     "prepare_wan",
     "scenes",
+    "ablate",
     "bench",
 )
 

@@ -1,20 +1,32 @@
-"""Do two masks cover the same colours? The small model's second opinion on "visible".
-
-It is not in the paper. DINO's features blur colour, so the visibility head is too ready to accept
-a thing of the right shape.
-"""
+"""Colour, which DINO's features blur and both small models lean on. It is in neither paper."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cue import colour_bins
 from formats.images import nearest
 
 SAMPLES = 2000  # pixels of a mask that are counted
-# Chosen on rendered scenes, where nine right matches in ten overlap by more than EVEN, and nine
-# wrong ones in ten by less. The floor lets a sure match survive another camera's white balance.
-EVEN, SLOPE, FLOOR = 0.85, 15.0, -3.0
+
+
+def colour_space(pixels: Tensor) -> Tensor:
+    """(B, 3, N) in [0, 1] -> brightness and two hues, in [-1, 1]."""
+    r, g, b = pixels.unbind(1)
+    light = r + g + b  # dividing by it makes hue much the same in sun and shade
+    hues = ((3 * x / (light + 0.3)).tanh() for x in (r - g, b - (r + g) / 2))
+    return torch.stack([light / 1.5 - 1, *hues], dim=1)
+
+
+def colour_bins(pixels: Tensor) -> Tensor:
+    """(B, 3, N) in [0, 1] -> (B, N, 196): each pixel's soft bin in that space."""
+
+    def bins(x: Tensor, count: int) -> Tensor:
+        centres = torch.linspace(-1, 1, count, device=x.device)
+        return (1 - (x[..., None] - centres).abs() * (count - 1) / 2).relu()
+
+    light, red, blue = map(bins, colour_space(pixels).unbind(1), (4, 7, 7))
+    hue = (red[..., None] * blue[..., None, :]).flatten(2)
+    return (light[..., None] * hue[..., None, :]).flatten(2)
 
 
 def histogram(photo: np.ndarray, mask: np.ndarray) -> Tensor:
@@ -29,8 +41,3 @@ def histogram(photo: np.ndarray, mask: np.ndarray) -> Tensor:
 def colour_overlap(a: np.ndarray, mask_a: np.ndarray, b: np.ndarray, mask_b: np.ndarray) -> float:
     """The Bhattacharyya coefficient of the two objects' colours, from 0 to 1."""
     return float((histogram(a, mask_a) * histogram(b, mask_b)).sqrt().sum())
-
-
-def colour_evidence(a: np.ndarray, mask_a: np.ndarray, b: np.ndarray, mask_b: np.ndarray) -> float:
-    """What to add to the logit of the object's being visible."""
-    return max(FLOOR, SLOPE * (colour_overlap(a, mask_a, b, mask_b) - EVEN))

@@ -65,8 +65,8 @@ class TrainFlags:
 
     method: Literal["ccmp", "xtrack"] = flag("ccmp", "which paper")
     stage: Literal[1, 2, 3] = flag(1, "see above")
-    preset: Literal["small", "paper"] | None = flag(
-        None, "default: paper for a benchmark, else small"
+    preset: Literal["small", "tune", "paper"] | None = flag(
+        None, "default: paper for a benchmark, tune for stage 2 alone on your scenes, else small"
     )
     checkpoint: Path | None = flag(
         None, "weights to start from (default: the stage before, in runs/)"
@@ -92,6 +92,7 @@ class EvaluateFlags:
     )
     split: Literal["train", "val", "test"] | None = flag(None, "of a benchmark (default: test)")
     save_masks: bool = flag(False, "write every predicted mask as a PNG")
+    elsewhere: bool = flag(False, "ccmp: for VA, ask each query of other scenes, which lack it")
     objects: int | None = flag(None, "video methods: only each scene's first few objects", least=1)
     sequence: int = flag(13, "video methods: labelled frames in one sequence of R@p", least=1)
     score: Path | None = flag(None, "a submission file to score, in place of running a model")
@@ -129,8 +130,9 @@ class CalibrateFlags:
 class ExplainFlags:
     """What to draw"""
 
-    checkpoint: tuple[Path, ...] = flag((), "an XTrack; repeatable (default: the shipped one)")
-    example: int = flag(0, "another number gives another clip")
+    method: Literal["xtrack", "ccmp"] = flag("xtrack", "which paper")
+    checkpoint: tuple[Path, ...] = flag((), "repeatable for xtrack (default: the shipped one)")
+    example: int = flag(0, "another number gives another clip, or other objects")
     steps: int = flag(4, "Euler steps to show", least=1, most=10)
 
 
@@ -140,6 +142,16 @@ class PrepareWanFlags:
 
     base: str = flag(WAN, "Wan2.1, by hub name or path")
     embed: bool = flag(True, "store the empty prompt's embedding")
+
+
+@dataclass(frozen=True)
+class AblateFlags:
+    """What to compare"""
+
+    table: Literal["ccmp", "ttt", "xtrack"] = flag("ccmp", "see above")
+    seeds: int = flag(3, "runs of each row", least=1)
+    steps: int | None = flag(None, "updates in each stage (default: the table's)", least=1)
+    jobs: int = flag(1, "seeds to run at once, sharing the cores", least=1)
 
 
 @dataclass(frozen=True)
@@ -189,4 +201,5 @@ CURATE = (CurateFlags, CurateConfig, VerifyConfig, OutputConfig, DeviceConfig)
 CALIBRATE = (CalibrateFlags, CurateConfig, VerifyConfig, OutputConfig, DeviceConfig)
 EXPLAIN = (ExplainFlags, DataConfig, OutputConfig, DeviceConfig)
 PREPARE_WAN = (PrepareWanFlags, OutputConfig, DeviceConfig)
+ABLATE = (AblateFlags, OutputConfig)
 BENCH = (BenchFlags, OutputConfig, DeviceConfig)

@@ -86,7 +86,9 @@ class PairConfig:
     same_view: bool = flag(True, "include ego-ego and exo-exo pairs (Table 4)")
     relaxed: bool = flag(True, "include pairs of different instants (Table 4)")
     absent: float = flag(0.0, "share of pairs whose target lacks the object", most=1)
+    strangers: float = flag(0.5, "share of those from other scenes; 0 if objects recur", most=1)
     synthetic: float = flag(0.0, "share of two-view pairs replaced by synthesised ones", most=1)
+    side: int | None = flag(None, "of the training pictures, if not --size", least=32, most=2048)
     augment: Literal["crop", "warp", "none"] = flag("crop", "crop is the release's")
 
 
@@ -99,6 +101,7 @@ class XTrackConfig:
     size: int = flag(448, "the diptych's height, in pixels", least=32, most=2048)
     frames: int = flag(29, "frames in a clip: 1 + 4k", least=1)
     crop: int = flag(224, "side of the local crop, in pixels; 0 for none")
+    crop_tokens: bool = flag(True, "show the DiT the crop; without, only the cue reads it")
     small_below: float = flag(0.01, "share of its view under which an object gets a crop", most=1)
     cut_out: bool = flag(False, "grey out the crop round the object")
     cue: bool = flag(False, "also tell each token how its colours match the crop's")
@@ -190,6 +193,7 @@ class MatchConfig:
     size: int | None = flag(None, "input size (default: the checkpoint's)", least=32, most=2048)
     ttt: bool = flag(False, "adapt to each pair before predicting")
     refine: bool = flag(True, "sharpen masks with SAM 2; off by default on the benchmarks")
+    second_look: bool = flag(True, "a small model checks its answer, and looks closer")
     sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
     memories: int = flag(4, "frames that SAM 2 remembers; its own 7 are slower", least=2, most=7)
     visible_above: float = flag(
@@ -269,6 +273,16 @@ CCMP_PRESETS: dict[tuple[str, int], Typed] = {
     ("paper", 3): {"steps": 6000, "absent": 0.5},
     ("small", 1): SMALL,
     ("small", 2): SMALL | {"lr": 2e-5},
+    # A few pairs of one's own, in minutes. The cycle would halve the examples that fit in them.
+    ("tune", 2): SMALL
+    | {
+        "lr": 4e-5,
+        "steps": 160,
+        "side": 336,
+        "cycle_weight": 0.0,
+        "val_every": 80,
+        "val_count": 48,
+    },
     ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.3, "steps": 100},
 }
 # The updates of ten epochs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.

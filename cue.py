@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colours import colour_bins
+
 TEMPERATURE = 0.03  # of a softmax over cosines
 RIDGE = 1.0
 
@@ -28,20 +30,6 @@ def full_precision(x: Tensor) -> torch.autocast:
 def shrink(x: Tensor, grid: tuple[int, int]) -> Tensor:
     """Average (B, C, H, W) over a grid whose cells need not be whole pixels."""
     return F.avg_pool2d(F.interpolate(x, (4 * grid[0], 4 * grid[1]), mode="bilinear"), 4)
-
-
-def colour_bins(pixels: Tensor) -> Tensor:
-    """(B, 3, N) in [0, 1] -> (B, N, 196): each pixel's soft bin in brightness and two hues."""
-    r, g, b = pixels.unbind(1)
-    light = r + g + b + 0.3  # dividing by it makes hue much the same in sun and shade
-
-    def bins(x: Tensor, count: int) -> Tensor:  # x in [-1, 1]
-        centres = torch.linspace(-1, 1, count, device=x.device)
-        return (1 - (x[..., None] - centres).abs() * (count - 1) / 2).relu()
-
-    red, blue = (bins((3 * x / light).tanh(), 7) for x in (r - g, b - (r + g) / 2))
-    hue = (red[..., None] * blue[..., None, :]).flatten(2)
-    return (bins((r + g + b) / 1.5 - 1, 4)[..., None] * hue[..., None, :]).flatten(2)
 
 
 @dataclass

@@ -109,7 +109,7 @@ class Pairs(Examples):
         present = rng.random() >= self.cfg.absent
         # The release's absent objects are all in other scenes. The benchmark's are hidden or out of
         # view in the same scene, so half of ours are too.
-        nearby = not present and rng.random() < 0.5
+        nearby = not present and rng.random() < 1 - self.cfg.strangers
         group, frame = (hidden if nearby and hidden.groups else shown).draw(rng)
 
         if group.kind == "synthetic" or rng.random() < self.cfg.synthetic:
@@ -134,7 +134,7 @@ class Pairs(Examples):
 
     def elsewhere(self, rng: Random, urn: Urn, group: Group, frame: int) -> tuple[Group, int, bool]:
         """A pair of another scene, which lacks the object. Failing that, the pair as it was."""
-        for _ in range(20):
+        for _ in range(20 if self.cfg.strangers else 0):
             other, other_frame = urn.draw(rng)
             # Only Ego-Exo4D's names mean the same thing in two scenes.
             namesake = other.scene.layout == "egoexo" and group.name in other.scene.tracks

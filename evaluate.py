@@ -43,7 +43,7 @@ from routes import Tracker, check_flags, make_tracker
 from runs import open_run
 from runtime import Runtime, start
 from scoring import Masks, Result, Score, instants, judge, summarise, table
-from splits import describe, test_split
+from splits import describe, test_split, with_strangers
 
 OUTPUTS = ["metrics.json", "report.png", "submission.json", "masks", "progress"]
 
@@ -150,6 +150,8 @@ def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
     if methods != ["ccmp"]:
         if "ccmp" in methods:
             raise Refusal("ccmp has other metrics than the video methods; evaluate it on its own")
+        if flags.elsewhere:
+            raise Refusal("--elsewhere is for photos; leave it out, or add --method ccmp")
         check_tasks(split, flags.objects)
     elif not any(scene.queries() for scene in split.scenes):
         raise Refusal(
@@ -161,6 +163,7 @@ def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
 def evaluate(flags: EvaluateFlags, split: Split, typed: Typed, runtime: Runtime) -> None:
     methods = choose_methods(flags, split)
     check_flags(methods, typed)
+    split = with_strangers(split) if flags.elsewhere else split
     as_published = split.layout != "folders" and methods == ["ccmp"]
     cfg = override(MatchConfig(refine=not as_published), typed)
     finder: Matcher | Tracker

@@ -1,36 +1,20 @@
-"""Draw what an XTrack does with one clip: its flow (Figure 9) and its attention (Figure 10).
-
-python explain.py                                    the shipped model, on a rendered clip
-python explain.py --checkpoint A --checkpoint B      a row of attention.png for each
-"""
-
-import commands
-
-if __name__ == "__main__":  # before torch loads
-    commands.check(__doc__, commands.EXPLAIN)
-
-from pathlib import Path
+"""explain.py's pictures of XTrack: its flow (Figure 9) and its attention (Figure 10)."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from clips import Clips
 from commands import ExplainFlags
-from config import AS_AT_INFERENCE, SHIPPED, DataConfig, DeviceConfig, OutputConfig, SamplerConfig
+from config import AS_AT_INFERENCE, SHIPPED, SamplerConfig
 from diptych import Prompt
 from dit import Probe
-from errors import run_script
-from flags import override, parse
 from flow import Clip, Query, XTrack, masks_of
-from formats.overlay import FOUND, QUERY, overlay
-from report import PLAIN_TEXT, save
-from runs import open_run
-from runtime import start
-from splits import rendered, test_split
+from formats.overlay import FOUND, QUERY, glow, overlay
+from formats.record import Scene
+from report import Panels
+from runtime import Runtime
 from xtrack_checkpoint import load_xtrack
 from xtrack_objective import Batch, foreground_probe
 
@@ -102,47 +86,19 @@ def attention_panels(model: XTrack, batch: Batch) -> list[np.ndarray]:
     panels = [overlay(photo, batch["mask"][0, 0, 0].cpu().numpy() > 127, QUERY, 240)]
     for from_target in (True, False):
         heat = attention_map(model, batch, from_target)
-        heat = np.kron(heat / max(heat.max(), 1e-9), np.ones((model.token,) * 2))[..., None]
-        panels.append((photo / 255 * 0.45 * (1 - heat) + heat * (1, 0.85, 0.2)).clip(0, 1))
+        panels.append(glow(photo, heat / max(heat.max(), 1e-9)))
     return [*panels, overlay(photo, found.cpu().numpy(), FOUND, 240)]
 
 
-@rc_context(PLAIN_TEXT)
-def draw(path: Path, rows: dict[str, list[np.ndarray]], titles: list[str]) -> None:
-    figure = Figure(figsize=(3.2 * len(titles), 0.4 + 1.2 * len(rows)), layout="constrained")
-    grid = figure.subplots(len(rows), len(titles), squeeze=False)
-    for line, (name, panels) in zip(grid, rows.items(), strict=True):
-        for axes, panel in zip(line, panels, strict=False):
-            axes.imshow(panel, interpolation="nearest")
-        for axes in line:
-            axes.set(xticks=[], yticks=[], frame_on=False)
-        line[0].set_ylabel(name[-18:], fontsize=9)
-    for axes, title in zip(grid[0], titles, strict=True):
-        axes.set_title(title, fontsize=10)
-    save(figure, path)
-
-
-def main() -> None:
-    typed = parse(__doc__, *commands.EXPLAIN)
-    flags, data = override(ExplainFlags(), typed), override(DataConfig(), typed)
-    paths = flags.checkpoint or [SHIPPED / "xtrack-small.safetensors"]
-    scenes = (test_split(data, None) if data.data else rendered("demo videos")).scenes
-    outputs, output = ["flow.png", "attention.png"], override(OutputConfig(), typed)
-    with start(override(DeviceConfig(), typed)) as runtime, runtime.autocast():
-        rows: dict[str, list[np.ndarray]] = {}
-        for path in paths:
-            model = load_xtrack(path).requires_grad_(False).to(runtime.device)
-            example = Clips([scenes], AS_AT_INFERENCE, model.cfg, model.token, 0)[flags.example]
-            batch = {key: value[None].to(runtime.device) for key, value in example.items()}
-            if not rows:
-                flow = flow_panels(model, batch, flags.steps)
-            rows[str(path.with_suffix("")).removesuffix("/model")] = attention_panels(model, batch)
-    with open_run(output, "explain", vars(flags) | vars(data), outputs, paths) as out:
-        draw(out / "flow.png", flow, [f"t = {i / flags.steps:.2f}" for i in range(flags.steps + 1)])
-        titles = ["query", "the target's object looks at", "the query's object looks at", "answer"]
-        draw(out / "attention.png", rows, titles)
-    print(f"wrote {out / 'flow.png'} and {out / 'attention.png'}")
-
-
-if __name__ == "__main__":
-    run_script(main)
+def xtrack_figures(flags: ExplainFlags, scenes: list[Scene], runtime: Runtime) -> dict[str, Panels]:
+    rows: dict[str, list[np.ndarray]] = {}
+    for path in flags.checkpoint or [SHIPPED / "xtrack-small.safetensors"]:
+        model = load_xtrack(path).requires_grad_(False).to(runtime.device)
+        example = Clips([scenes], AS_AT_INFERENCE, model.cfg, model.token, 0)[flags.example]
+        batch = {key: value[None].to(runtime.device) for key, value in example.items()}
+        if not rows:
+            flow = flow_panels(model, batch, flags.steps)
+        rows[str(path.with_suffix("")).removesuffix("/model")] = attention_panels(model, batch)
+    times = [f"t = {i / flags.steps:.2f}" for i in range(flags.steps + 1)]
+    titles = ["query", "the target's object looks at", "the query's object looks at", "answer"]
+    return {"flow.png": Panels(flow, times), "attention.png": Panels(rows, titles)}

@@ -130,7 +130,7 @@ class XTrack(nn.Module):
         return torch.cat(diptychs)
 
     def decode(self, z: Tensor, split: Tensor) -> Tensor:
-        """Scores (B, 1, T, H, W), from -1 to 1 on the object. `level` makes masks of them."""
+        """Scores (B, 1, T, H, W): 1 on the object and -1 off it. `masks_of` cuts them."""
         return self.decode_pixels(z, split).mean(1, keepdim=True)
 
     def pool(self, masks: Tensor, pixels: int) -> Tensor:
@@ -181,7 +181,7 @@ class XTrack(nn.Module):
                 p.take_along_dim(order[:, : self.cfg.condition_tokens, None], 1) for p in (x, at)
             )
         parts.append((x, at))
-        if self.cfg.crop:
+        if self.cfg.crop and self.cfg.crop_tokens:
             at = crop_places(query.box, self.cfg.crop // self.token, self.token)
             parts.append((self.dit.embed(query.z_crop) + self.kinds[CROP], at))
         if self.cfg.noise:  # z_t no longer shows the video, which costs as many tokens again

@@ -9,19 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colours import colour_space
 from diptych import BLANK
 
 BINS = 6, 15, 15  # brightness and two hues
 CHANNELS = 4
 RARITY = 40  # a colour is as likely the object's as not if it is this much commoner there
-
-
-def colour_space(pixels: Tensor) -> Tensor:
-    """(B, 3, N) uint8 -> the same in [-1, 1]. Hue is much the same in sun and shade."""
-    r, g, b = (pixels / 255).unbind(1)
-    light = r + g + b
-    hues = ((3 * x / (light + 0.3)).tanh() for x in (r - g, b - (r + g) / 2))
-    return torch.stack([light / 1.5 - 1, *hues], dim=1)
 
 
 def bin_of(colours: Tensor) -> Tensor:
@@ -41,17 +34,16 @@ def histogram(bins: Tensor, weight: Tensor) -> Tensor:
 
 def colour_cue(video: Tensor, crop: Tensor) -> Tensor:
     """video: (B, 3, T, H, W) and crop: (B, 3, 1, S, S), uint8. Returns (B, CHANNELS, T, H, W)."""
-    inside, colours = (crop != BLANK).any(1).flatten(1).float(), colour_space(crop.flatten(2))
+    inside = (crop != BLANK).any(1).flatten(1).float()  # (B, N)
+    colours = colour_space(crop.flatten(2) / 255)
     # An object of two colours should show both, so each half of its colours gets a channel.
-    mean = (colours * inside[:, None]).sum(2, keepdim=True) / inside.sum(1).clamp(min=1)[
-        :, None, None
-    ]
+    mean = (colours * F.normalize(inside, p=1)[:, None]).sum(2, keepdim=True)
     spread = (colours - mean) * inside[:, None]
     axis = spread.square().sum(2).argmax(1).view(-1, 1, 1)
     upper = spread.take_along_dim(axis, dim=1)[:, 0] > 0
     on_object = [histogram(bin_of(colours), inside * part) for part in (1, upper, ~upper)]
 
-    bins = bin_of(colour_space(video.flatten(2)))
+    bins = bin_of(colour_space(video.flatten(2) / 255))
     at_large = histogram(bins, torch.ones_like(bins, dtype=torch.float32)) + 1e-5
     tables = [torch.log1p(on_object[0] / at_large) / 3]
     tables += [2 * share / (share + RARITY * at_large) for share in on_object]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,25 +12,28 @@ from torch import Tensor
 
 from augment import letterbox, unletterbox
 from checkpoint import load_ccmp, resized
-from colours import colour_evidence
 from config import SHIPPED, TTT_PRESETS, MatchConfig, TTTConfig
 from errors import Refusal
 from flags import Typed, override
 from model import Pair, Prediction, View
 from pretrained.sam import load_image_sam
 from runtime import Runtime
-from sharpen import WHOLE, box_of, likely_box, put_back, sharpen, surroundings
+from second_look import CLOSE_SIZE, SURE, is_small, places, resemblance
+from sharpen import WHOLE, box_of, cut, put_back, sharpen, surroundings
 from ttt import predict_with_ttt
 
 QUERIES_AT_ONCE = 8
-# The small model looks twice at an object whose box is under SMALL of a picture's side.
-SMALL, CLOSE_SIZE = 0.2, 224
-SURE = 2.0  # a logit of "visible" beyond which a rough answer needs no second look
 
 
 class Match(NamedTuple):
     mask: np.ndarray  # (H, W) bool; the best guess, however low the confidence
     confidence: float  # that the object is visible
+
+
+class Guess(NamedTuple):
+    logits: Tensor  # (h, w)
+    visibility: float  # a logit
+    crop: np.ndarray = WHOLE  # the box of the target that the logits cover
 
 
 class Picture(NamedTuple):
@@ -118,19 +120,33 @@ class Matcher:
         )
         return Prediction(*(part.cpu() for part in prediction))
 
-    def look_closer(
-        self, source: Picture, asked: np.ndarray, target: Picture, logits: Tensor, task: str
-    ) -> tuple[Tensor, np.ndarray, Tensor]:
-        """Ask again, between crops round the query and round the first answer.
-
-        Returns logits, the box of the target that they cover, and the new logit of "visible".
-        """
+    def look_again(
+        self,
+        source: Picture,
+        asked: np.ndarray,
+        target: Picture,
+        first: Guess,
+        task: str,
+        rough: bool,
+    ) -> Guess:
+        """second_look.py's procedure: ask again, between crops round the query and each place."""
+        checked = first.visibility + resemblance(source, asked, target, first.logits)
+        if not is_small(asked, first.logits) or (rough and abs(checked) > SURE):
+            return first._replace(visibility=checked)
         here, around = surroundings(source.photo, box_of(asked))
-        there, crop = surroundings(target.photo, likely_box(logits))
-        (x0, y0), (x1, y1) = (around * asked.shape[::-1]).round().astype(int)
-        near, far = self.picture(here, CLOSE_SIZE), self.picture(there, CLOSE_SIZE)
-        [[closer]], [visibility] = self.answer(near, [asked[y0:y1, x0:x1]], far, task)
-        return (closer, crop, visibility) if closer.max() > 0 else (logits, WHOLE, visibility)
+        near, asked = self.picture(here, CLOSE_SIZE), cut(asked, around)
+        looks = []
+        for place in places(first.logits):
+            there, crop = surroundings(target.photo, place)
+            far = self.picture(there, CLOSE_SIZE)
+            [[logits]], [again] = self.answer(near, [asked], far, task)
+            if logits.max() > 0:
+                likeness = resemblance(near, asked, far, logits)
+                visibility = (first.visibility + again.item()) / 2 + likeness
+                looks.append((likeness, Guess(logits, visibility, crop)))
+        return (
+            max(looks, key=lambda look: look[0])[1] if looks else first._replace(visibility=checked)
+        )
 
     @torch.no_grad()
     def __call__(
@@ -151,24 +167,16 @@ class Matcher:
         with self.runtime.autocast():
             answers = self.answer(source, masks, target, task)
             for asked, [logits], visibility in zip(masks, *answers, strict=True):
-                colours, crop = partial(colour_evidence, source.photo, asked, target.photo), WHOLE
+                guess = Guess(logits, visibility.item())
                 if self.model.cfg.letterbox:
-                    logits = torch.from_numpy(unletterbox(logits.numpy(), *shape))
-                elif self.model.cfg.cue and is_small(asked, logits):
-                    settled = rough and abs(visibility + colours(logits.numpy() > 0)) > SURE
-                    if not settled:
-                        logits, crop, again = self.look_closer(source, asked, target, logits, task)
-                        visibility = (visibility + again) / 2
+                    guess = guess._replace(
+                        logits=torch.from_numpy(unletterbox(logits.numpy(), *shape))
+                    )
+                elif self.model.cfg.cue and self.cfg.second_look:
+                    guess = self.look_again(source, asked, target, guess, task, rough)
                 if self.sam and not rough:
-                    mask = sharpen(self.sam, target.photo, logits, crop, shape)
+                    mask = sharpen(self.sam, target.photo, guess.logits, guess.crop, shape)
                 else:
-                    mask = put_back(logits, crop, shape)
-                if self.model.cfg.cue:
-                    visibility = visibility + colours(mask)
-                matches.append(Match(mask, visibility.sigmoid().item()))
+                    mask = put_back(guess.logits, guess.crop, shape)
+                matches.append(Match(mask, torch.tensor(guess.visibility).sigmoid().item()))
         return matches
-
-
-def is_small(asked: np.ndarray, logits: Tensor) -> bool:
-    """Whether the object spans only a few patches in either picture."""
-    return min(np.ptp(box, axis=0).max() for box in (box_of(asked), likely_box(logits))) < SMALL

@@ -1,5 +1,6 @@
 """What CCMP gives the training loop: its starting weights, its loss, and its validation."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,20 +49,17 @@ def starting_point(
         return adopt(path), path, str(path)
     if stage == 3 or (stage == 2 and typed.get("probe", True)):
         names = [*STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
-        for folder, settings in finished_runs(f"train-ccmp-stage{stage - 1}"):
-            if settings["preset"] == preset and all(
-                settings[n] == getattr(wanted, n) for n in names
-            ):
+        earlier = finished_runs(f"train-ccmp-stage{stage - 1}") if preset != "tune" else ()
+        for folder, settings in earlier:
+            same_size = (settings["preset"] == "paper") == (preset == "paper")
+            if same_size and all(settings[n] == getattr(wanted, n) for n in names):
                 path = folder / "model.safetensors"
                 return adopt(path), path, f"{path}, from stage {stage - 1}"
         shipped = override(ModelConfig(), defaults)
-        if preset == "small" and all(getattr(shipped, n) == getattr(wanted, n) for n in STRUCTURE):
+        if preset != "paper" and all(getattr(shipped, n) == getattr(wanted, n) for n in STRUCTURE):
             path = SHIPPED / "ccmp-small.safetensors"
-            return (
-                adopt(path),
-                path,
-                f"the shipped small model, as runs/ has no finished stage {stage - 1}",
-            )
+            why = f", as runs/ has no finished stage {stage - 1}" * (preset != "tune")
+            return adopt(path), path, f"the shipped small model{why}"
         raise Refusal(
             f"stage {stage} starts from stage {stage - 1}: train that first with the same model "
             "flags, or give --checkpoint" + ", or skip it with --no-probe" * (stage == 2)
@@ -87,10 +85,13 @@ class CCMPObjective(nn.Module):
     def examples(self, datasets: list[list[Scene]], seed: int, training: bool) -> Pairs:
         cfg = self.pair_cfg
         if not training:  # whole frames of one instant, as at test time
-            cfg = PairConfig(same_view=False, relaxed=False, absent=0.25, augment="none")
+            cfg = replace(
+                cfg, same_view=False, relaxed=False, absent=0.25, synthetic=0, augment="none"
+            )
             if not all(any(scene.queries() for scene in scenes) for scenes in datasets):
                 cfg = replace(cfg, same_view=True, relaxed=True)
-        return Pairs(datasets, cfg, self.model.cfg.size, seed)
+        side, patch = (training and cfg.side) or self.model.cfg.size, self.model.backbone.cfg.patch
+        return Pairs(datasets, cfg, math.ceil(side / patch) * patch, seed)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         source, query, target, mask = (

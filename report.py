@@ -1,8 +1,8 @@
-"""The pictures that training and evaluation leave behind."""
+"""The pictures that training, evaluation and explain.py leave behind."""
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
@@ -133,4 +133,28 @@ def draw_track_report(path: Path, summary: dict[str, Any]) -> None:
             axes.set_xticks(range(len(values)), list(values), rotation=30, ha="right")
         axes.set(title=title, ylim=(0, 1))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    save(figure, path)
+
+
+class Panels(NamedTuple):
+    rows: dict[str, list[np.ndarray]]
+    titles: list[str]  # of the columns
+
+
+@rc_context(PLAIN_TEXT)
+def draw_panels(path: Path, panels: Panels) -> None:
+    rows, titles = panels
+    height, width = next(iter(rows.values()))[1].shape[:2]
+    figure = Figure(
+        figsize=(3.2 * len(titles), 0.4 + 3.3 * height / width * len(rows)), layout="constrained"
+    )
+    grid = figure.subplots(len(rows), len(titles), squeeze=False)
+    for line, (name, pictures) in zip(grid, rows.items(), strict=True):
+        for axes, picture in zip(line, pictures, strict=False):
+            axes.imshow(picture, interpolation="nearest")
+        for axes in line:
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        line[0].set_ylabel(name[-18:], fontsize=9)
+    for axes, title in zip(grid[0], titles, strict=True):
+        axes.set_title(title, fontsize=10)
     save(figure, path)

@@ -13,18 +13,27 @@ from torch import Tensor
 from formats.images import bounding_box
 from pretrained.sam import Sam
 
-CONTEXT = 2.5  # a crop's side, in lengths of the object
 SMALLEST_CROP = 96  # pixels
 WHOLE = np.array([[0, 0], [1, 1]])
 
 
-def surroundings(photo: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A square crop round `box`, as far as the photo allows, and the crop's own box."""
+def surroundings(
+    photo: np.ndarray, box: np.ndarray, context: float = 2.5
+) -> tuple[np.ndarray, np.ndarray]:
+    """A square crop round `box`, as far as the photo allows, and the crop's own box.
+
+    context: the crop's side, in lengths of the object.
+    """
     size = np.array(photo.shape[1::-1])
-    side = max(CONTEXT * ((box[1] - box[0]) * size).max(), SMALLEST_CROP)
+    side = max(context * ((box[1] - box[0]) * size).max(), SMALLEST_CROP)
     extent = np.minimum(side, size).astype(int)
     x, y = corner = (box.mean(axis=0) * size - extent / 2).clip(0, size - extent).astype(int)
     return photo[y : y + extent[1], x : x + extent[0]], np.array([corner, corner + extent]) / size
+
+
+def cut(array: np.ndarray, box: np.ndarray) -> np.ndarray:
+    (x0, y0), (x1, y1) = (box * array.shape[1::-1]).round().astype(int)
+    return array[y0:y1, x0:x1]
 
 
 def within(points: np.ndarray, crop: np.ndarray) -> np.ndarray:
@@ -60,13 +69,13 @@ def sharpen(
     sam: Sam, photo: np.ndarray, logits: Tensor, part: np.ndarray, shape: tuple[int, int]
 ) -> np.ndarray:
     """logits: (h, w), over the box `part`. Returns SAM's mask that agrees best with them."""
-    (x0, y0), (x1, y1) = (part * photo.shape[1::-1]).round().astype(int)
     belief, box, size = relative(logits), likely_box(logits), np.array(logits.shape[::-1])
     broad = F.avg_pool2d(F.avg_pool2d(belief[None], (1, 35), 1, (0, 17)), (35, 1), 1, (17, 0))[0]
     peak = (np.array([divmod(int((belief * broad).argmax()), size[0])[::-1]]) + 0.5) / size
 
-    pixels, crop = surroundings(photo[y0:y1, x0:x1], box)
-    embedding = sam.embed(pixels)
+    pixels, crop = surroundings(cut(photo, part), box, context=1.4)
+    # SAM's masks have a quarter of its input's side. A large object needs all that it can get.
+    embedding = sam.embed(pixels, 1024 if max(pixels.shape) > 128 else 512)
     proposals = (
         sam.propose(embedding, box=within(box, crop)),
         sam.propose(embedding, points=within(peak, crop)),
@@ -80,7 +89,7 @@ def sharpen(
     masks, belief = candidates > 0, torch.from_numpy(np.array(cropped))
     shared = (masks * belief).sum((1, 2))
     agreement = shared / (masks.sum((1, 2)) + belief.sum() - shared + 1e-6)  # a soft IoU
-    chosen = candidates[(agreement + 0.5 * quality).argmax()]
+    chosen = candidates[(agreement + 0.5 * quality).argmax()] + 0.4  # SAM shaves off thin parts
     return put_back(chosen, part[0] + crop * (part[1] - part[0]), shape)
 
 

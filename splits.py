@@ -3,13 +3,16 @@
 import hashlib
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from config import DataConfig
 from errors import Refusal
 from formats.folders import read_folders
 from formats.labels import read_manifest, with_labels
-from formats.record import Split
+from formats.record import Split, Track
 from render.dataset import built_in
 
 
@@ -116,6 +119,27 @@ def test_split(cfg: DataConfig, split: str | None, videos: bool = False) -> Spli
     if (most := Counter(scene.name for scene in scenes).most_common(1)[0])[1] > 1:
         raise Refusal(f"two --data folders hold a scene named {most[0]}; rename one")
     return Split(" + ".join(part.name for part in parts), "folders", scenes)
+
+
+def with_strangers(split: Split) -> Split:
+    """For measuring "not visible": the absent queries become those asked of other scenes' views."""
+    if split.layout != "folders" or len(split.scenes) < 2:
+        raise Refusal("--elsewhere needs two or more scenes in the folder layout; leave it out")
+    scenes = []
+    for i, scene in enumerate(split.scenes):
+        others, views = split.scenes[i + 1 :] + split.scenes[:i], {}
+        for j in range(len(scene.views) - 1):  # as many as each query has targets at home
+            theirs = list(others[j % len(others)].views.items())
+            camera, read = theirs[(i + j) % len(theirs)]
+            views[f"{camera} elsewhere {j}"] = partial(lambda read, _: read(0), read)
+        tracks = {}
+        for name, own in scene.tracks.items():
+            frames = np.unique(np.concatenate([track.visible for track in own.values()]))
+            absent = Track(frames[:0], frames, lambda _: np.zeros((1, 1), bool))
+            tracks[name] = {camera: replace(t, known=t.visible) for camera, t in own.items()}
+            tracks[name] |= dict.fromkeys(views, absent)
+        scenes.append(replace(scene, views=scene.views | views, tracks=tracks))
+    return replace(split, name=f"{split.name}, also asked elsewhere", scenes=scenes)
 
 
 def describe(split: Split) -> str:

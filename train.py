@@ -42,7 +42,7 @@ from formats.files import atomic, fingerprint, write_json
 from formats.images import write_image
 from objective import Batch, CCMPObjective
 from report import draw_curves
-from runs import open_run
+from runs import finished_runs, open_run
 from runtime import Runtime, start
 from splits import describe, training_splits, underlying
 from state import TrainingState
@@ -211,6 +211,13 @@ def train(
     runtime.say(f"{out / 'model.safetensors'}: {scores}{verdict}")
 
 
+def tunes(flags: TrainFlags, data: DataConfig) -> bool:
+    """Whether this is CCMP's stage 2 on data of one's own, with no earlier stage to go on from."""
+    probed = any(settings["data"] for _, settings in finished_runs("train-ccmp-stage1"))
+    alone = flags.probe and not (probed or flags.checkpoint)
+    return (flags.method, flags.stage) == ("ccmp", 2) and bool(data.data) and alone
+
+
 def preset_of(flags: TrainFlags, data: DataConfig, typed: Typed) -> tuple[str, Typed]:
     """Its name, and its settings for this stage."""
     own = {method: {k for c in OWN_FLAGS[method] for k in vars(c())} for method in OWN_FLAGS}
@@ -219,15 +226,18 @@ def preset_of(flags: TrainFlags, data: DataConfig, typed: Typed) -> tuple[str, T
         raise Refusal(f"--{name} is not a setting of {flags.method}; check --method")
     kinds = {underlying(root) for root in data.data}
     large = kinds - {"folders"} or (flags.method == "xtrack" and xtrack.on_wan(typed))
-    preset = flags.preset or ("paper" if large else "small")
-    if flags.method == "xtrack":
-        if flags.stage == 3:
-            raise Refusal("XTrack has two stages; give --stage 1 or 2")
-        return preset, config.XTRACK_PRESETS[preset, flags.stage]
-    handal = (preset, flags.stage, kinds) == ("paper", 2, {"handal"})
-    return preset, config.CCMP_PRESETS[preset, flags.stage] | (
-        config.HANDAL_FINE_TUNING if handal else {}
-    )
+    preset = flags.preset or ("paper" if large else "tune" if tunes(flags, data) else "small")
+    presets = config.XTRACK_PRESETS if flags.method == "xtrack" else config.CCMP_PRESETS
+    if flags.method == "xtrack" and flags.stage == 3:
+        raise Refusal("XTrack has two stages; give --stage 1 or 2")
+    if (preset, flags.stage) not in presets:
+        raise Refusal("--preset tune is for CCMP's stage 2; add --stage 2, or leave it out")
+    settings = presets[preset, flags.stage]
+    if (flags.method, preset, flags.stage, kinds) == ("ccmp", "paper", 2, {"handal"}):
+        settings = settings | config.HANDAL_FINE_TUNING
+    if kinds == {"folders"}:  # one rig's scenes may all show the very same objects
+        settings = settings | {"strangers": 0.0}
+    return preset, settings
 
 
 def make_objective(

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from formats.images import bounding_box
+from formats.images import bounding_box, nearest
 
 QUERY, FOUND, TRUTH = (255, 200, 0), (0, 230, 255), (255, 60, 200)
 
@@ -41,6 +41,12 @@ def overlay(
         stroke_fill="black",
     )
     return np.asarray(image)
+
+
+def glow(photo: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """The photo, dark but for where `heat` is high. heat: (h, w) in [0, 1], of any size."""
+    heat = nearest(heat, *photo.shape[:2])[..., None]
+    return (0.45 * photo * (1 - heat) + heat * np.array(QUERY)).astype(np.uint8)
 
 
 def side_by_side(*pictures: np.ndarray) -> np.ndarray:

@@ -66,8 +66,11 @@ class Sam:
     def __init__(self, name: str, device: torch.device) -> None:
         self.model, self.device = load_sam(name, "Sam2Model").to(device), device
 
-    def embed(self, photo: np.ndarray) -> list[Tensor]:
-        return self.model.get_image_embeddings(sam_input(photo, self.device))
+    def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
+        """The weights fit any size, but transformers must be told of it."""
+        self.model.backbone_feature_sizes = [[size // n] * 2 for n in (4, 8, 16)]
+        self.model.prompt_encoder.image_embedding_size = size // 16, size // 16
+        return self.model.get_image_embeddings(sam_input(photo, self.device, size))
 
     def propose(
         self,
@@ -76,8 +79,9 @@ class Sam:
         points: np.ndarray | None = None,
         several: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """Candidate masks as logits (K, SIZE / 4, SIZE / 4), and SAM's guess at each one's IoU.
+        """Candidate masks as logits (K, size / 4, size / 4), and SAM's guess at each one's IoU.
 
+        embedding: the last that was made.
         box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
         """
         prompts = {}

@@ -100,7 +100,7 @@ def test_the_shipped_model_finds_the_object_that_is_asked_for(capsys):
 
 def test_explain_draws_both_figures_and_its_attention_is_the_matrixs(monkeypatch):
     import dit
-    import explain
+    import explain_xtrack as explain
     from bench_xtrack import explicit_read_out
 
     maps, original = [], explain.attention_map

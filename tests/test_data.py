@@ -12,7 +12,8 @@ from config import PairConfig
 from data import Pairs, list_groups
 from formats.folders import read_folders
 from formats.images import nearest
-from formats.record import Scene, Track
+from formats.record import Scene, Split, Track
+from splits import with_strangers
 
 SIZE = 64
 
@@ -66,6 +67,27 @@ def test_absent_objects_are_hidden_or_elsewhere_and_only_when_asked_for():
     assert not {"hidden", "elsewhere"} & kinds(scenes, PairConfig(), 100).keys()
     seen = kinds(scenes, PairConfig(absent=0.5))
     assert [seen["hidden"], seen["elsewhere"]] == pytest.approx([0.25, 0.25], abs=0.06)
+
+
+@pytest.mark.parametrize("hidden", [(), (2, 3)])
+def test_where_objects_recur_no_other_scene_is_taken_to_lack_them(hidden):
+    scenes = [coded_scene(n, hidden=hidden) for n in (1, 2)]
+    seen = kinds(scenes, PairConfig(absent=0.5, strangers=0), 100)
+    assert "elsewhere" not in seen and ("hidden" in seen) == bool(hidden)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_asked_elsewhere_each_query_has_one_absent_twin_in_another_scene(count):
+    cameras = "ego", "exo", "top"
+    scenes = [coded_scene(n, cameras=cameras, hidden=(2,)) for n in range(count)]
+    for before, scene in zip(
+        scenes, with_strangers(Split("", "folders", scenes)).scenes, strict=True
+    ):
+        shown = [q for q in scene.queries() if scene.tracks["1"][q.target].shows(q.frame)]
+        assert shown == [q for q in before.queries() if (q.target, q.frame) != ("exo", 2)]
+        absent = set(scene.queries()) - set(shown)
+        assert len(absent) == len(before.queries())
+        assert all(scene.views[q.target](q.frame)[0, 0, 0] != int(scene.name) for q in absent)
 
 
 def test_an_unlabelled_frame_is_not_an_absence():

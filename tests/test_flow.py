@@ -57,6 +57,12 @@ def test_few_condition_tokens_are_those_under_the_query():
     assert model.tokens(clip.z_0, clip, query)[1][0, -1].tolist() == [0, 1, 2]
 
 
+def test_without_its_tokens_the_crop_still_gives_the_cue():
+    (a, clip, query), (b, _, other) = setting(), setting(crop_tokens=False)
+    lengths = [model.tokens(clip.z_0, clip, query)[0].shape[1] for model in (a, b)]
+    assert lengths[0] - lengths[1] == (a.cfg.crop // a.token) ** 2 and other.cue.any()
+
+
 def test_a_crop_lies_at_its_true_fractional_place():
     places = crop_places(torch.tensor([[100.0, 40, 156, 68]]), 14, 16)[0].view(14, 14, 3)
     for u in (0, 5, 13):

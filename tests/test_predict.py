@@ -10,10 +10,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import metrics
-from colours import FLOOR, colour_evidence
 from config import MatchConfig
 from errors import Refusal
-from formats.images import bounding_box, read_ids, write_image
+from formats.images import bounding_box, nearest, read_ids, write_image
 from match import Matcher
 from render.dataset import built_in
 from runtime import Runtime
@@ -150,12 +149,11 @@ def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos
     assert iou(mask, read_ids(path) > 0) > 0.995
 
 
-def test_colours_vouch_for_the_same_object_in_shade_and_against_another():
-    photo, mask = np.zeros((40, 40, 3), np.uint8), np.zeros((40, 40), bool)
-    photo[:20], photo[20:], mask[:20] = (220, 40, 40), (40, 40, 220), True
-    assert colour_evidence(photo, mask, (photo * 0.9).astype(np.uint8), mask[::2, ::2]) > 0
-    assert (
-        colour_evidence(photo, mask, photo, ~mask)
-        == colour_evidence(photo, mask, photo, mask & False)
-        == FLOOR
-    )
+def test_explain_draws_a_cycle_that_comes_home(monkeypatch):
+    import explain_ccmp
+
+    maps, glow = [], explain_ccmp.glow
+    monkeypatch.setattr(explain_ccmp, "glow", lambda p, heat: maps.append(heat) or glow(p, heat))
+    run("explain", "--method", "ccmp", "--out", "out")
+    query = read_ids(next(built_in("demo").glob("*/masks/ego.png"))) == 1
+    assert Path("out/cycle.png").exists() and iou(nearest(maps[2], *query.shape) > 0.5, query) > 0.5

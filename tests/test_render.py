@@ -67,3 +67,9 @@ def test_videos_have_a_mask_a_frame_and_objects_come_and_go(videos):
     ]
     assert all(track.known.tolist() == [0, 1, 2, 3] for track in tracks)
     assert any(0 < len(track.visible) < 4 for track in tracks)
+
+
+def test_every_workshop_has_the_same_tools_in_other_places():
+    a, b = (make_world(0, number, kind="workshop").objects for number in (0, 1))
+    assert all(np.array_equal(p[0][0].axes, q[0][0].axes) for p, q in zip(a, b, strict=True))
+    assert not np.allclose([place for *_, place in a], [place for *_, place in b], atol=0.1)

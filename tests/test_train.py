@@ -12,6 +12,7 @@ import tensors
 import train
 from config import TrainConfig
 from errors import Refusal
+from formats.files import write_json
 from runtime import Runtime
 from state import TrainingState
 
@@ -82,8 +83,12 @@ def test_the_small_preset_falls_back_on_the_shipped_model_and_the_paper_preset_r
         "--val-count",
         1,
     ]
+    trial = {"settings": {"preset": "small", "data": []}, "outputs": [], "finished": True}
+    write_json(Path("runs/train-ccmp-stage1/run.json"), trial)  # on rendered scenes, so passed over
     run("train", *flags)
-    assert "weights: the shipped small model" in capsys.readouterr().out
+    assert "tune, stage 2\nweights: the shipped small model" in capsys.readouterr().out
+    run("train", *flags, "--stage", 3)
+    assert "from stage 2" in capsys.readouterr().out
     with pytest.raises(Refusal, match="starts from stage 1"):
         run("train", *flags, "--preset", "paper")
 

@@ -1,0 +1,161 @@
+"""Make one of the papers' ablation tables at small scale, with the spread over seeds.
+
+python ablate.py --table ccmp      CCMP's Table 3, and our dense cue
+python ablate.py --table ttt       its Figure 7: IoU against time, for 0 to 6 steps
+python ablate.py --table xtrack    XTrack's Table 2, rows I to IV
+
+Every cell comes from ordinary commands, which are printed as they run. To add a row, add its flags
+to a table below. A killed run resumes when the same command is typed again.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial, reduce
+from multiprocessing.pool import ThreadPool
+from operator import getitem
+from pathlib import Path
+from statistics import mean, stdev
+from typing import NamedTuple
+
+import commands
+from config import OutputConfig
+from errors import Refusal, run_script
+from flags import override, parse
+from formats.files import atomic, file_name, read_json, write_json
+from runs import open_run, read_record
+
+
+class Table(NamedTuple):
+    scenes: str  # flags of scenes.py, for the test set
+    stages: list[str]  # of train.py, for each stage; without any, the shipped model is scored
+    steps: int  # of each stage
+    scoring: str  # of evaluate.py
+    rows: dict[str, tuple[str, str]]  # each row's own flags of train.py, and of evaluate.py
+    columns: dict[str, str]  # where each figure is in metrics.json
+    headline: str = "mIoU"  # the column in which rows are compared
+
+
+IOU = {"Ego2Exo IoU": "ego-exo iou", "Exo2Ego IoU": "exo-ego iou", "mIoU": "miou"}
+NETWORK_ALONE = "--no-refine --no-second-look"
+CUE_ALONE = "--crop 48 --no-crop-tokens"  # every row keeps the small model's colour cue
+TABLES = {
+    "ccmp": Table(
+        "--count 5",
+        [f"--size 224 --val-count 16 --val-every 1000 {s}" for s in ("", "--stage 2 --lr 1e-4")],
+        40,
+        NETWORK_ALONE,
+        {
+            "Everything": ("", "--ttt"),
+            "No cycle loss": ("--cycle-weight 0", "--ttt"),
+            "No auxiliary loss": ("--aux-weight 0", "--ttt"),
+            "No test-time training": ("", ""),
+            "No dense cue": ("--no-cue", "--ttt"),
+        },
+        IOU,
+    ),
+    "ttt": Table(
+        "--count 2",
+        [],
+        0,
+        NETWORK_ALONE,
+        {f"{t} steps": ("", f"--ttt --ttt-steps {t}" if t else "") for t in range(7)},
+        IOU | {"Seconds": "seconds"},
+    ),
+    "xtrack": Table(
+        "--count 6 --frames 13 --scale 0.5",
+        ["--method xtrack --second-pass 0.1 --val-count 16 --val-every 1000"],
+        150,
+        "--method xtrack --objects 4",
+        {
+            "I: flow and cycle": (f"--row I {CUE_ALONE}", ""),
+            "II: with alignment": (f"--row II {CUE_ALONE}", ""),
+            "III: and the negative": (f"--row III {CUE_ALONE}", ""),
+            "IV: and the crop": ("--row IV", ""),
+        },
+        {"Target J": "all iou", "Target J&F": "all jf", "Query view J&F": "all query_view jf"},
+        "Target J",
+    ),
+}
+
+
+def run(script: str, flags: list[str], out: Path, threads: dict[str, str]) -> float:
+    """One command, unless it has finished before. Returns its seconds, from start to exit."""
+    if not (out / "seconds.json").exists():
+        again = ["--overwrite"] * bool(read_record(out).get("finished"))  # but was never timed
+        line, began = [script, *flags, "--out", str(out), *again], time.perf_counter()
+        print("python", shlex.join(line), flush=True)
+        line[0] = str(Path(__file__).with_name(script))
+        done = subprocess.run(
+            [sys.executable, *line], capture_output=True, env=os.environ | threads
+        )
+        if done.returncode:
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise Refusal(f"{script} failed in {out}: {last.removeprefix('error: ')}")
+        write_json(out / "seconds.json", time.perf_counter() - began)
+    return read_json(out / "seconds.json")
+
+
+def one_seed(
+    table: Table, out: Path, run: Callable[[str, list[str], Path], float], seed: int
+) -> dict[str, dict[str, float]]:
+    """Every row's figures. The seed draws the weights, the examples and the test scenes."""
+    folder, figures = out / "runs" / f"seed-{seed}", {}
+    run("scenes.py", f"{table.scenes} --seed {100 + seed}".split(), test := folder / "test")
+    for name, (training, scoring) in table.rows.items():
+        weights: list[str] = []
+        for number, stage in enumerate(table.stages, start=1):
+            model = folder / file_name(f"stage{number}{training}".replace(" ", ""))  # rows share it
+            flags = f"{stage} {training} --steps {table.steps} --seed {seed}".split()
+            run("train.py", flags + weights, model)
+            weights = ["--checkpoint", str(model)]
+        flags = [*f"{table.scoring} {scoring}".split(), "--data", str(test), *weights]
+        seconds = run("evaluate.py", flags, scores := folder / file_name(name.partition(":")[0]))
+        metrics = read_json(scores / "metrics.json") | {"seconds": seconds}
+        figures[name] = {c: reduce(getitem, at.split(), metrics) for c, at in table.columns.items()}
+    return figures
+
+
+def markdown(seeds: list[dict[str, dict[str, float]]], changed: str) -> str:
+    """Means and standard deviations. The seeds' test scenes differ, and the rows of a seed share
+    theirs, so a row's change from the first is known far better than its figure is."""
+
+    def spread(values: list[float], sign: str = "") -> str:
+        places = 0 if mean(values) > 1 else 3
+        return f"{mean(values):{sign}.{places}f}" + (
+            f" ± {stdev(values):.{places}f}" if values[1:] else ""
+        )
+
+    first, *_ = rows = list(seeds[0])
+    lines = [["", *seeds[0][first], f"Change in {changed}"], ["---"] * (len(seeds[0][first]) + 2)]
+    for row in rows:
+        cells = [spread([seed[row][column] for seed in seeds]) for column in seeds[0][row]]
+        change = spread([seed[row][changed] - seed[first][changed] for seed in seeds], "+")
+        lines.append([row, *cells, change * (row != first)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    typed = parse(__doc__, *commands.ABLATE)
+    flags = override(commands.AblateFlags(), typed)
+    table = TABLES[flags.table]._replace(steps=flags.steps or TABLES[flags.table].steps)
+    cores = max(1, (os.cpu_count() or 1) // flags.jobs)
+    threads = {"OMP_NUM_THREADS": str(cores)} if flags.jobs > 1 else {}
+    name, outputs = f"ablate-{flags.table}", ["runs", "table.json", "table.md"]
+    settings = {"table": table, "seeds": flags.seeds}
+    with open_run(override(OutputConfig(), typed), name, settings, outputs) as out:
+        with ThreadPool(flags.jobs) as pool:
+            work = partial(one_seed, table, out, partial(run, threads=threads))
+            seeds = pool.map(work, range(flags.seeds), chunksize=1)
+        write_json(out / "table.json", seeds)
+        text = markdown(seeds, table.headline)
+        with atomic(out / "table.md") as file:
+            file.write_text(text + "\n", "utf-8")
+        print(f"{text}\nwrote {out / 'table.md'}")
+
+
+if __name__ == "__main__":
+    run_script(main)

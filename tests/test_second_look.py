@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+
+from colours import colour_overlap
+from config import MatchConfig
+from formats.folders import read_folders
+from match import Guess, Matcher
+from metrics import jaccard
+from runtime import Runtime
+from second_look import PIECES, places, resemblance
+from sharpen import box_of, put_back
+
+
+def test_colours_overlap_for_the_same_object_in_shade_and_not_for_another():
+    photo, mask = np.zeros((40, 40, 3), np.uint8), np.zeros((40, 40), bool)
+    photo[:20], photo[20:], mask[:20] = (220, 40, 40), (40, 40, 220), True
+    assert colour_overlap(photo, mask, (photo * 0.9).astype(np.uint8), mask[::2, ::2]) > 0.95
+    assert colour_overlap(photo, mask, photo, ~mask) < 0.05
+    assert colour_overlap(photo, mask, photo, mask & False) == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_places_are_the_whole_answer_and_its_strongest_pieces(seed):
+    rng, logits, pieces = np.random.default_rng(seed), torch.full((168, 224), -9.0), []
+    for strength, cell in enumerate(rng.permutation(12)[: seed % 6], start=1):
+        mask, (y, x) = np.zeros(logits.shape, bool), np.multiply(divmod(cell, 4), 56)
+        mask[y : y + 7 * rng.integers(1, 7), x : x + 7 * rng.integers(1, 7)] = True
+        logits[mask] = strength
+        pieces.append(mask)
+    whole, *found = places(logits)
+    assert np.array_equal(whole, box_of(logits.numpy() > 0))
+    assert np.allclose(found, [box_of(m) for m in pieces[-PIECES:]] if pieces[1:] else [])
+
+
+@torch.no_grad()
+def test_of_two_objects_that_light_up_the_second_look_keeps_the_right_one(photos):
+    matcher, scene = Matcher(MatchConfig(refine=False), Runtime()), read_folders(photos).scenes[0]
+    source, target = (matcher.picture(scene.views[view](0)) for view in ("ego", "exo"))
+    tracks = [t for t in scene.tracks.values() if t["ego"].shows(0) and t["exo"].shows(0)][:2]
+
+    def sure_of(mask):
+        return torch.from_numpy(mask) * 20.0 - 10
+
+    for right, wrong in (tracks, tracks[::-1]):
+        asked, truth, other = right["ego"].mask(0), right["exo"].mask(0), wrong["exo"].mask(0)
+        likeness = [resemblance(source, asked, target, sure_of(m)) for m in (truth, other)]
+        first = Guess(sure_of(truth | other), 0.0)
+        guess = matcher.look_again(source, asked, target, first, "", rough=False)
+        found = put_back(guess.logits, guess.crop, truth.shape)
+        assert likeness[0] > likeness[1] and jaccard(found, truth) > 0.7
