@@ -13,20 +13,20 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from multiprocessing.pool import ThreadPool
-from operator import getitem
 from pathlib import Path
 from statistics import mean, stdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import commands
 from config import OutputConfig
 from errors import Refusal, run_script
 from flags import override, parse
-from formats.files import atomic, file_name, read_json, write_json
+from formats.files import atomic, file_name, read_json, remove, write_json
 from runs import open_run, read_record
+
+Figures = dict[str, dict[str, float]]  # by row, then by column
 
 
 class Table(NamedTuple):
@@ -82,16 +82,17 @@ TABLES = {
 }
 
 
-def run(script: str, flags: list[str], out: Path, threads: dict[str, str]) -> float:
+def run(script: str, flags: list[str], out: Path, jobs: int) -> float:
     """One command, unless it has finished before. Returns its seconds, from start to exit."""
     if not (out / "seconds.json").exists():
-        again = ["--overwrite"] * bool(read_record(out).get("finished"))  # but was never timed
-        line, began = [script, *flags, "--out", str(out), *again], time.perf_counter()
-        print("python", shlex.join(line), flush=True)
-        line[0] = str(Path(__file__).with_name(script))
-        done = subprocess.run(
-            [sys.executable, *line], capture_output=True, env=os.environ | threads
-        )
+        if script != "train.py" or read_record(out).get("finished"):
+            remove(out)  # only training resumes, so that an evaluation is timed whole
+        flags = [*flags, "--out", str(out)]
+        print("python", script, shlex.join(flags), flush=True)
+        share = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // jobs))} if jobs > 1 else {}
+        began = time.perf_counter()
+        line = [sys.executable, str(Path(__file__).with_name(script)), *flags]
+        done = subprocess.run(line, capture_output=True, env=os.environ | share)
         if done.returncode:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise Refusal(f"{script} failed in {out}: {last.removeprefix('error: ')}")
@@ -99,42 +100,49 @@ def run(script: str, flags: list[str], out: Path, threads: dict[str, str]) -> fl
     return read_json(out / "seconds.json")
 
 
-def one_seed(
-    table: Table, out: Path, run: Callable[[str, list[str], Path], float], seed: int
-) -> dict[str, dict[str, float]]:
-    """Every row's figures. The seed draws the weights, the examples and the test scenes."""
-    folder, figures = out / "runs" / f"seed-{seed}", {}
-    run("scenes.py", f"{table.scenes} --seed {100 + seed}".split(), test := folder / "test")
+def look_up(metrics: Any, keys: str) -> float:
+    for key in keys.split():
+        metrics = metrics[key]
+    return metrics
+
+
+def one_seed(table: Table, out: Path, jobs: int, seed: int) -> Figures:
+    """The seed draws the weights, the examples and the test scenes."""
+    folder = out / "runs" / f"seed-{seed}"
+    run("scenes.py", f"{table.scenes} --seed {100 + seed}".split(), folder / "test", jobs)
+    figures = {}
     for name, (training, scoring) in table.rows.items():
         weights: list[str] = []
         for number, stage in enumerate(table.stages, start=1):
             model = folder / file_name(f"stage{number}{training}".replace(" ", ""))  # rows share it
             flags = f"{stage} {training} --steps {table.steps} --seed {seed}".split()
-            run("train.py", flags + weights, model)
+            run("train.py", flags + weights, model, jobs)
             weights = ["--checkpoint", str(model)]
-        flags = [*f"{table.scoring} {scoring}".split(), "--data", str(test), *weights]
-        seconds = run("evaluate.py", flags, scores := folder / file_name(name.partition(":")[0]))
+        flags = [*f"{table.scoring} {scoring}".split(), "--data", str(folder / "test"), *weights]
+        scores = folder / file_name(name.partition(":")[0])
+        seconds = run("evaluate.py", flags, scores, jobs)
         metrics = read_json(scores / "metrics.json") | {"seconds": seconds}
-        figures[name] = {c: reduce(getitem, at.split(), metrics) for c, at in table.columns.items()}
+        figures[name] = {column: look_up(metrics, keys) for column, keys in table.columns.items()}
     return figures
 
 
-def markdown(seeds: list[dict[str, dict[str, float]]], changed: str) -> str:
-    """Means and standard deviations. The seeds' test scenes differ, and the rows of a seed share
-    theirs, so a row's change from the first is known far better than its figure is."""
+def spread(values: list[float], sign: str = "") -> str:
+    """The mean and the standard deviation."""
+    places = 0 if mean(values) > 1 else 3
+    text = f"{mean(values):{sign}.{places}f}"
+    return f"{text} ± {stdev(values):.{places}f}" if len(values) > 1 else text
 
-    def spread(values: list[float], sign: str = "") -> str:
-        places = 0 if mean(values) > 1 else 3
-        return f"{mean(values):{sign}.{places}f}" + (
-            f" ± {stdev(values):.{places}f}" if values[1:] else ""
-        )
 
-    first, *_ = rows = list(seeds[0])
-    lines = [["", *seeds[0][first], f"Change in {changed}"], ["---"] * (len(seeds[0][first]) + 2)]
+def markdown(seeds: list[Figures], changed: str) -> str:
+    """A seed's rows share its test scenes, so their differences vary less than their figures."""
+    rows = list(seeds[0])
+    first = rows[0]
+    lines = [["", *seeds[0][first], f"Change in {changed}"]]
+    lines.append(["---"] * len(lines[0]))
     for row in rows:
         cells = [spread([seed[row][column] for seed in seeds]) for column in seeds[0][row]]
         change = spread([seed[row][changed] - seed[first][changed] for seed in seeds], "+")
-        lines.append([row, *cells, change * (row != first)])
+        lines.append([row, *cells, change if row != first else ""])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -142,14 +150,13 @@ def main() -> None:
     typed = parse(__doc__, *commands.ABLATE)
     flags = override(commands.AblateFlags(), typed)
     table = TABLES[flags.table]._replace(steps=flags.steps or TABLES[flags.table].steps)
-    cores = max(1, (os.cpu_count() or 1) // flags.jobs)
-    threads = {"OMP_NUM_THREADS": str(cores)} if flags.jobs > 1 else {}
+    if flags.steps and not table.stages:
+        raise Refusal(f"the {flags.table} table trains nothing; leave --steps out")
     name, outputs = f"ablate-{flags.table}", ["runs", "table.json", "table.md"]
     settings = {"table": table, "seeds": flags.seeds}
     with open_run(override(OutputConfig(), typed), name, settings, outputs) as out:
         with ThreadPool(flags.jobs) as pool:
-            work = partial(one_seed, table, out, partial(run, threads=threads))
-            seeds = pool.map(work, range(flags.seeds), chunksize=1)
+            seeds = pool.map(partial(one_seed, table, out, flags.jobs), range(flags.seeds), 1)
         write_json(out / "table.json", seeds)
         text = markdown(seeds, table.headline)
         with atomic(out / "table.md") as file:

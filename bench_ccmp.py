@@ -53,10 +53,8 @@ def random_inputs(
 
 def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """One Ego2Exo pair (K = 4, T = 2) and one Exo2Ego pair (K = 11, T = 6)."""
-    model, (source, query, target) = (
-        paper_model(flags, runtime),
-        random_inputs(1, 1, flags.size or 512, runtime),
-    )
+    model = paper_model(flags, runtime)
+    source, query, target = random_inputs(1, 1, flags.size or 512, runtime)
     settings = TTTConfig(), override(TTTConfig(), TTT_PRESETS["exo-ego"])
 
     def published(cfg: TTTConfig) -> Tensor:
@@ -87,10 +85,8 @@ def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
 
 def infer_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """Four objects in one frame."""
-    model, (source, queries, target) = (
-        paper_model(flags, runtime),
-        random_inputs(1, 4, flags.size or 512, runtime),
-    )
+    model = paper_model(flags, runtime)
+    source, queries, target = random_inputs(1, 4, flags.size or 512, runtime)
 
     @torch.no_grad()
     def predict(some: Tensor) -> Tensor:

@@ -121,10 +121,8 @@ def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     cfg = override(
         CurateConfig(), CURATE_PRESETS["paper" if runtime.device.type == "cuda" else "small"]
     )
-    sam, [scene] = (
-        VideoSam(cfg.sam, runtime.device, cfg.memories, cfg.size),
-        rendered("demo videos").scenes,
-    )
+    sam = VideoSam(cfg.sam, runtime.device, cfg.memories, cfg.size)
+    [scene] = rendered("demo videos").scenes
     ends, frames = (0, 12), range(1, 12)
     tracks = [t["exo"] for t in scene.tracks.values() if all(map(t["exo"].shows, ends))][:3]
 

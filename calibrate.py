@@ -33,9 +33,7 @@ from runs import open_run
 from runtime import start
 from verify import Evidence, decide
 
-Trial = tuple[
-    list[Evidence], list[list[float]]
-]  # a chunk, and each frame's two IoUs with the truth
+Trial = tuple[list[Evidence], list[list[float]]]  # a chunk, and each frame's two true IoUs
 
 
 def sparse(scene: Scene, flags: CalibrateFlags) -> Scene:

@@ -1,6 +1,5 @@
 """Where a CCMP comes from: pretrained backbones, one of our checkpoints, or the authors' file."""
 
-import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from pretrained.convnext import ConvNeXt, ConvNeXtConfig
 from pretrained.dino import convnext_from, load_dino, load_vit, vit_from_meta
 from pretrained.vit import ViT, ViTConfig
 from pretrained.weights import State, fill, read_pth, rename
-from tensors import checkpoint_file, read_tensors, write_tensors
+from tensors import checkpoint_file, read_tensors, round_up, write_tensors
 
 RELEASE_HEAD_KEYS = [
     (r"^(encoder|backbone)\.", None),  # dino.py has their tables
@@ -40,8 +39,7 @@ def new_ccmp(cfg: ModelConfig) -> CCMP:
 
 def resized(model: CCMP, size: int) -> CCMP:
     """The weights fit any input size that is a whole number of patches."""
-    patch = model.backbone.cfg.patch
-    model.cfg = replace(model.cfg, size=math.ceil(size / patch) * patch)
+    model.cfg = replace(model.cfg, size=round_up(size, model.backbone.cfg.patch))
     return model
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import PAPER_SAMPLER, SHIPPED, MatchConfig, SamplerConfig
+from config import PAPER_SAMPLER, SHIPPED_XTRACK, MatchConfig, SamplerConfig
 from diptych import Prompt, make_prompt, view_video, view_widths
 from flags import Typed, override
 from flow import level
@@ -50,7 +50,7 @@ class XTracker:
     """predict.py and evaluate.py both take this path."""
 
     def __init__(self, cfg: MatchConfig, typed: Typed, runtime: Runtime) -> None:
-        self.checkpoint = cfg.checkpoint or SHIPPED / "xtrack-small.safetensors"
+        self.checkpoint = cfg.checkpoint or SHIPPED_XTRACK
         model = load_xtrack(self.checkpoint, cfg.backbone).to(runtime.device)
         model.for_inference(runtime.dtype)
         self.model = resized(model, cfg.size or model.cfg.size).requires_grad_(False)

@@ -21,7 +21,7 @@ class PixelCodec(nn.Module):
     little in common to share a token.
     """
 
-    stride, channels = (1, 2 * SHRINK), 12
+    stride = 1, 2 * SHRINK
     spacing = 8  # far apart, so that what stage 1 learned within a frame does not blur across them
 
     def encode(self, video: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class EvaluateFlags:
     )
     split: Literal["train", "val", "test"] | None = flag(None, "of a benchmark (default: test)")
     save_masks: bool = flag(False, "write every predicted mask as a PNG")
-    elsewhere: bool = flag(False, "ccmp: for VA, ask each query of other scenes, which lack it")
+    elsewhere: bool = flag(False, "for VA, also ask other scenes, which must lack the object")
     objects: int | None = flag(None, "video methods: only each scene's first few objects", least=1)
     sequence: int = flag(13, "video methods: labelled frames in one sequence of R@p", least=1)
     score: Path | None = flag(None, "a submission file to score, in place of running a model")

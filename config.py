@@ -12,6 +12,8 @@ from flags import Typed, flag
 Method = Literal["ccmp", "joint", "match-then-track", "track-then-match", "xtrack"]
 
 SHIPPED = Path(__file__).resolve().parent / "checkpoints"
+SHIPPED_CCMP = SHIPPED / "ccmp-small.safetensors"
+SHIPPED_XTRACK = SHIPPED / "xtrack-small.safetensors"
 DINOV3_VIT = "facebook/dinov3-vitl16-pretrain-lvd1689m"
 DINOV3_CONVNEXT = "facebook/dinov3-convnext-large-pretrain-lvd1689m"
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
@@ -86,7 +88,7 @@ class PairConfig:
     same_view: bool = flag(True, "include ego-ego and exo-exo pairs (Table 4)")
     relaxed: bool = flag(True, "include pairs of different instants (Table 4)")
     absent: float = flag(0.0, "share of pairs whose target lacks the object", most=1)
-    strangers: float = flag(0.5, "share of those from other scenes; 0 if objects recur", most=1)
+    strangers: float = flag(0.5, "share of the absent pairs that span two scenes", most=1)
     synthetic: float = flag(0.0, "share of two-view pairs replaced by synthesised ones", most=1)
     side: int | None = flag(None, "of the training pictures, if not --size", least=32, most=2048)
     augment: Literal["crop", "warp", "none"] = flag("crop", "crop is the release's")
@@ -267,22 +269,25 @@ SMALL: Typed = {
     "half": True,
     "save_seconds": 30.0,
 }
+# The shipped model on a few pairs from one rig, in minutes. Its other scenes may show the very same
+# objects, so they give neither absences nor backdrops. The cycle would take a quarter of the time.
+TUNE: Typed = {
+    "steps": 160,
+    "lr": 4e-5,
+    "side": 336,
+    "cycle_weight": 0.0,
+    "strangers": 0.0,
+    "synthetic": 0.0,
+    "val_every": 80,
+    "val_count": 48,
+}
 CCMP_PRESETS: dict[tuple[str, int], Typed] = {
     ("paper", 1): {},
     ("paper", 2): {"steps": 40_000, "lr": 1e-5},
     ("paper", 3): {"steps": 6000, "absent": 0.5},
     ("small", 1): SMALL,
     ("small", 2): SMALL | {"lr": 2e-5},
-    # A few pairs of one's own, in minutes. The cycle would halve the examples that fit in them.
-    ("tune", 2): SMALL
-    | {
-        "lr": 4e-5,
-        "steps": 160,
-        "side": 336,
-        "cycle_weight": 0.0,
-        "val_every": 80,
-        "val_count": 48,
-    },
+    ("tune", 2): SMALL | TUNE,
     ("small", 3): SMALL | {"lr": 3e-4, "absent": 0.3, "steps": 100},
 }
 # The updates of ten epochs. Appendix B gives a peak of 2e-4; the release's 2e-5 is more plausible.

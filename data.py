@@ -108,9 +108,11 @@ class Pairs(Examples):
         shown, hidden = self.urns[rng.integers(len(self.urns))]
         present = rng.random() >= self.cfg.absent
         # The release's absent objects are all in other scenes. The benchmark's are hidden or out of
-        # view in the same scene, so half of ours are too.
+        # view in the same scene, so by default half of ours are too.
         nearby = not present and rng.random() < 1 - self.cfg.strangers
         group, frame = (hidden if nearby and hidden.groups else shown).draw(rng)
+        if not (self.cfg.strangers or group.kind in ("hidden", "synthetic")):
+            present = True
 
         if group.kind == "synthetic" or rng.random() < self.cfg.synthetic:
             source, target = self.synthetic_pair(rng, shown, present)
@@ -134,7 +136,7 @@ class Pairs(Examples):
 
     def elsewhere(self, rng: Random, urn: Urn, group: Group, frame: int) -> tuple[Group, int, bool]:
         """A pair of another scene, which lacks the object. Failing that, the pair as it was."""
-        for _ in range(20 if self.cfg.strangers else 0):
+        for _ in range(20):
             other, other_frame = urn.draw(rng)
             # Only Ego-Exo4D's names mean the same thing in two scenes.
             namesake = other.scene.layout == "egoexo" and group.name in other.scene.tracks

@@ -177,7 +177,7 @@ class DiT(nn.Module):
         shift, scale = (self.modulation + e[:, None]).split(1, dim=1)
         with torch.autocast(x.device.type, enabled=False):
             out = self.head(modulate(x[:, : Tz * h * w // PATCH**2], shift, scale))
-        out = out.view(B, Tz, h // PATCH, w // PATCH, PATCH, PATCH, C)  # channels last, unlike in
+        out = out.view(B, Tz, h // PATCH, w // PATCH, PATCH, PATCH, C)  # patchify has C first
         z = out.permute(0, 6, 1, 2, 4, 3, 5).reshape(shape)
         return z, torch.stack(ps, dim=1) if probe else None
 

@@ -88,9 +88,9 @@ def save_masks(folder: Path, results: list[Result]) -> None:
     """<scene>/<source>-<target>-<object>.png, or a folder of that name with one PNG a frame."""
     videos = {result.query.scene for result in results if result.query.frame}
     for q, mask, *_ in results:
-        name = file_name(f"{q.source}-{q.target}-{q.object}") + f"/{q.frame:05d}" * (
-            q.scene in videos
-        )
+        name = file_name(f"{q.source}-{q.target}-{q.object}")
+        if q.scene in videos:
+            name += f"/{q.frame:05d}"
         write_image(folder / file_name(q.scene) / f"{name}.png", rle.decode(mask))
 
 
@@ -140,12 +140,8 @@ def score_file(path: Path, split: Split, output: OutputConfig, truth: Path | Non
 
 
 def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
-    videos = split.layout == "folders" and any(
-        len(track.known) > 1
-        for s in split.scenes
-        for tracks in s.tracks.values()
-        for track in tracks.values()
-    )
+    tracks = (track for scene in split.scenes for _, _, track in scene.each_track())
+    videos = split.layout == "folders" and any(len(track.known) > 1 for track in tracks)
     methods: list[str] = list(dict.fromkeys(flags.method or ["joint" if videos else "ccmp"]))
     if methods != ["ccmp"]:
         if "ccmp" in methods:

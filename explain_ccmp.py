@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -23,7 +24,8 @@ def ccmp_figures(flags: ExplainFlags, scenes: list[Scene], runtime: Runtime) -> 
     if flags.checkpoint[1:]:
         raise Refusal("the picture of CCMP is of one model; give --checkpoint once")
     matcher = Matcher(MatchConfig(next(iter(flags.checkpoint), None), refine=False), runtime)
-    model, rows = matcher.model, {}
+    model = matcher.model
+    rows: dict[str, list[np.ndarray]] = {}
     model.cfg = replace(model.cfg, letterbox=False)  # so that maps lie over the photos as they are
     asked = [(scene, q) for scene in scenes for q in scene.queries()][flags.example :][:3]
     if not asked:
@@ -37,7 +39,7 @@ def ccmp_figures(flags: ExplainFlags, scenes: list[Scene], runtime: Runtime) -> 
         there = model(pair, query).logits.sigmoid()
         back = model(pair.back, there).logits.sigmoid()
         maps = [(target, (alike / alike.max()).relu() ** 4), (target, there), (source, back)]
-        rows[f"object {q.object} in {q.source}"] = [
+        rows[f"{len(rows) + 1}. {q.source}, id {q.object}"] = [
             overlay(source.photo, mask, QUERY, 360),
             *(glow(picture.photo, heat[0, 0].float().cpu().numpy()) for picture, heat in maps),
         ]

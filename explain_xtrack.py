@@ -7,7 +7,7 @@ from torch import Tensor
 
 from clips import Clips
 from commands import ExplainFlags
-from config import AS_AT_INFERENCE, SHIPPED, SamplerConfig
+from config import AS_AT_INFERENCE, SHIPPED_XTRACK, SamplerConfig
 from diptych import Prompt
 from dit import Probe
 from flow import Clip, Query, XTrack, masks_of
@@ -20,10 +20,8 @@ from xtrack_objective import Batch, foreground_probe
 
 
 def pose(model: XTrack, batch: Batch) -> tuple[Clip, Query]:
-    prompt = Prompt.of(batch)
-    return model.clip(batch["video"], batch["split"], [0]), model.query(
-        prompt, batch["video"], batch["split"]
-    )
+    video, split = batch["video"], batch["split"]
+    return model.clip(video, split, [0]), model.query(Prompt.of(batch), video, split)
 
 
 def first_frame(model: XTrack, tokens: Tensor, clip: Clip) -> Tensor:
@@ -92,13 +90,14 @@ def attention_panels(model: XTrack, batch: Batch) -> list[np.ndarray]:
 
 def xtrack_figures(flags: ExplainFlags, scenes: list[Scene], runtime: Runtime) -> dict[str, Panels]:
     rows: dict[str, list[np.ndarray]] = {}
-    for path in flags.checkpoint or [SHIPPED / "xtrack-small.safetensors"]:
+    for path in flags.checkpoint or [SHIPPED_XTRACK]:
         model = load_xtrack(path).requires_grad_(False).to(runtime.device)
         example = Clips([scenes], AS_AT_INFERENCE, model.cfg, model.token, 0)[flags.example]
         batch = {key: value[None].to(runtime.device) for key, value in example.items()}
         if not rows:
             flow = flow_panels(model, batch, flags.steps)
-        rows[str(path.with_suffix("")).removesuffix("/model")] = attention_panels(model, batch)
+        name = path.as_posix().removesuffix(".safetensors").removesuffix("/model")
+        rows[name] = attention_panels(model, batch)
     times = [f"t = {i / flags.steps:.2f}" for i in range(flags.steps + 1)]
     titles = ["query", "the target's object looks at", "the query's object looks at", "answer"]
     return {"flow.png": Panels(flow, times), "attention.png": Panels(rows, titles)}

@@ -5,7 +5,8 @@ import dataclasses
 import difflib
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from errors import Refusal
@@ -81,3 +82,12 @@ def override(config: Config, *layers: Typed) -> Config:
         name: value for layer in layers for name, value in layer.items() if name in vars(config)
     }
     return type(config)(**vars(config) | merged)
+
+
+def refuse_changes(path: Path, held: Any, typed: Typed, names: Iterable[str]) -> None:
+    """held: a checkpoint's settings. names: those of them that a trained model cannot change."""
+    for name in names:
+        if name in typed and typed[name] != getattr(held, name):
+            raise Refusal(
+                f"{path} was trained with {name} {getattr(held, name)}; leave that flag out"
+            )

@@ -68,9 +68,7 @@ class Side:
             )
         self.masklet[self.frame] = mask = next(self.tracker) if self.tracker else None
         if mask is None or not continues(self.masklet[before], mask):
-            if (
-                self.origin == "find"
-            ):  # it left before the next check, and keeps the benefit of the doubt
+            if self.origin == "find":  # it left before any check, and has the benefit of the doubt
                 self.suspect = []
             self.origin = "none"
         if self.broken and self.masklet.shows(self.frame):
@@ -80,7 +78,9 @@ class Side:
         if self.suspect:
             self.born = min(self.suspect, key=lambda frame: frame * self.step)
         self.settled, self.anchor = self.frame, (self.frame, self.masklet[self.frame])
-        self.suspect, self.origin = [], "checked" if self.broken else self.origin
+        self.suspect = []
+        if self.broken:
+            self.origin = "checked"
 
     def disown(self) -> None:
         """Erase the suspect masks, and SAM 2's memory of them."""

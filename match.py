@@ -12,7 +12,7 @@ from torch import Tensor
 
 from augment import letterbox, unletterbox
 from checkpoint import load_ccmp, resized
-from config import SHIPPED, TTT_PRESETS, MatchConfig, TTTConfig
+from config import SHIPPED_CCMP, TTT_PRESETS, MatchConfig, TTTConfig
 from errors import Refusal
 from flags import Typed, override
 from model import Pair, Prediction, View
@@ -53,7 +53,7 @@ class Matcher:
         self.cfg, self.ttt_flags, self.as_published = cfg, ttt_flags or {}, as_published
         if not cfg.ttt and any(name.startswith("ttt_") for name in self.ttt_flags):
             raise Refusal("the --ttt-... flags act only with --ttt; add it")
-        self.checkpoint = cfg.checkpoint or SHIPPED / "ccmp-small.safetensors"
+        self.checkpoint = cfg.checkpoint or SHIPPED_CCMP
         model = load_ccmp(self.checkpoint, cfg.backbone).to(runtime.device).requires_grad_(False)
         self.model = resized(model, cfg.size or model.cfg.size)
         if model.backbone.cfg.rope_bf16 and runtime.dtype == torch.bfloat16:
@@ -129,24 +129,23 @@ class Matcher:
         task: str,
         rough: bool,
     ) -> Guess:
-        """second_look.py's procedure: ask again, between crops round the query and each place."""
-        checked = first.visibility + resemblance(source, asked, target, first.logits)
-        if not is_small(asked, first.logits) or (rough and abs(checked) > SURE):
-            return first._replace(visibility=checked)
+        """Ask again, between crops round the query and round each place (second_look.py)."""
+        likeness = resemblance(source, asked, target, first.logits)
+        checked = first._replace(visibility=first.visibility + likeness)
+        if not is_small(asked, first.logits) or (rough and abs(checked.visibility) > SURE):
+            return checked
         here, around = surroundings(source.photo, box_of(asked))
-        near, asked = self.picture(here, CLOSE_SIZE), cut(asked, around)
-        looks = []
+        near, asked_near = self.picture(here, CLOSE_SIZE), cut(asked, around)
+        looks = {}  # by likeness
         for place in places(first.logits):
             there, crop = surroundings(target.photo, place)
             far = self.picture(there, CLOSE_SIZE)
-            [[logits]], [again] = self.answer(near, [asked], far, task)
-            if logits.max() > 0:
-                likeness = resemblance(near, asked, far, logits)
-                visibility = (first.visibility + again.item()) / 2 + likeness
-                looks.append((likeness, Guess(logits, visibility, crop)))
-        return (
-            max(looks, key=lambda look: look[0])[1] if looks else first._replace(visibility=checked)
-        )
+            again = self.answer(near, [asked_near], far, task)
+            if (logits := again.logits[0, 0]).max() > 0:
+                likeness = resemblance(near, asked_near, far, logits)
+                visibility = (first.visibility + again.visibility.item()) / 2 + likeness
+                looks[likeness] = Guess(logits, visibility, crop)
+        return looks[max(looks)] if looks else checked
 
     @torch.no_grad()
     def __call__(

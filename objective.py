@@ -1,6 +1,5 @@
 """What CCMP gives the training loop: its starting weights, its loss, and its validation."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +8,16 @@ from torch import Tensor, nn
 
 import metrics
 from checkpoint import load_ccmp, new_ccmp, resized, save_ccmp
-from config import SHIPPED, LossConfig, ModelConfig, PairConfig
+from config import SHIPPED_CCMP, LossConfig, ModelConfig, PairConfig
 from data import Pairs
 from errors import Refusal
-from flags import Typed, override
+from flags import Typed, override, refuse_changes
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Scene
 from losses import ccmp_loss, visibility_loss
 from model import CCMP
-from runs import finished_runs
-from tensors import checkpoint_file
+from runs import training_runs
+from tensors import checkpoint_file, round_up
 
 Batch = dict[str, Tensor]
 STRUCTURE = ("head", "condition_block", "cue", "cells")  # settings that change the weights' shapes
@@ -35,31 +34,28 @@ def starting_point(
 
     def adopt(path: Path) -> CCMP:
         model = load_ccmp(path, typed.get("backbone"))
-        for name in STRUCTURE:
-            if name in typed and typed[name] != (held := getattr(model.cfg, name)):
-                raise Refusal(f"{path} was trained with {name} {held}; leave that flag out")
-        for name in () if model.cfg.condition_block else ("backbone", "extractor"):
-            if name in typed and typed[name] != getattr(model.cfg, name):
-                raise Refusal(f"{path} holds its own backbones; leave --{name} out")
+        refuse_changes(path, model.cfg, typed, STRUCTURE)
+        if not model.cfg.condition_block:  # the file holds its own backbones
+            refuse_changes(path, model.cfg, typed, ("backbone", "extractor"))
         model.cfg = override(model.cfg, typed)
         return resized(model, model.cfg.size)
 
     if path := typed.get("checkpoint"):
         path = checkpoint_file(path)
         return adopt(path), path, str(path)
+    if preset == "tune":
+        return adopt(SHIPPED_CCMP), SHIPPED_CCMP, "the shipped small model"
     if stage == 3 or (stage == 2 and typed.get("probe", True)):
         names = [*STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
-        earlier = finished_runs(f"train-ccmp-stage{stage - 1}") if preset != "tune" else ()
-        for folder, settings in earlier:
+        for folder, settings in training_runs(f"train-ccmp-stage{stage - 1}"):
             same_size = (settings["preset"] == "paper") == (preset == "paper")
             if same_size and all(settings[n] == getattr(wanted, n) for n in names):
                 path = folder / "model.safetensors"
                 return adopt(path), path, f"{path}, from stage {stage - 1}"
         shipped = override(ModelConfig(), defaults)
-        if preset != "paper" and all(getattr(shipped, n) == getattr(wanted, n) for n in STRUCTURE):
-            path = SHIPPED / "ccmp-small.safetensors"
-            why = f", as runs/ has no finished stage {stage - 1}" * (preset != "tune")
-            return adopt(path), path, f"the shipped small model{why}"
+        if preset == "small" and all(getattr(shipped, n) == getattr(wanted, n) for n in STRUCTURE):
+            why = f"as runs/ has no finished stage {stage - 1}"
+            return adopt(SHIPPED_CCMP), SHIPPED_CCMP, f"the shipped small model, {why}"
         raise Refusal(
             f"stage {stage} starts from stage {stage - 1}: train that first with the same model "
             "flags, or give --checkpoint" + ", or skip it with --no-probe" * (stage == 2)
@@ -90,8 +86,14 @@ class CCMPObjective(nn.Module):
             )
             if not all(any(scene.queries() for scene in scenes) for scenes in datasets):
                 cfg = replace(cfg, same_view=True, relaxed=True)
-        side, patch = (training and cfg.side) or self.model.cfg.size, self.model.backbone.cfg.patch
-        return Pairs(datasets, cfg, math.ceil(side / patch) * patch, seed)
+        side = cfg.side if training and cfg.side else self.model.cfg.size
+        pairs = Pairs(datasets, cfg, round_up(side, self.model.backbone.cfg.patch), seed)
+        if training and not cfg.strangers and not any(hidden.groups for _, hidden in pairs.urns):
+            # With no absence to learn from, the head would learn to say "visible" to everything.
+            if self.stage == 3:
+                raise Refusal("no object is hidden in any view of the data; raise --strangers")
+            self.loss_cfg = replace(self.loss_cfg, visibility_weight=0.0)
+        return pairs
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         source, query, target, mask = (

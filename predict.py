@@ -134,10 +134,8 @@ def main() -> None:
         query = read_marked(flags, marked, cfg.sam, runtime)
         print(f"data: {flags.source} to {flags.target}")
         if method == "ccmp":
-            matcher, outputs = (
-                Matcher(cfg, runtime, typed),
-                ["mask.png", "overlay.png", "result.json"],
-            )
+            outputs = ["mask.png", "overlay.png", "result.json"]
+            matcher = Matcher(cfg, runtime, typed)
             print(f"method: {matcher}")
             work = partial(predict_photo, matcher, marked, query, searched, direction(*names))
         else:

@@ -13,7 +13,7 @@ from formats import rle
 from formats.files import atomic
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Split
-from scoring import SIZES, Result
+from scoring import SIZES, Result, coverage
 
 PLAIN_TEXT: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
@@ -86,10 +86,7 @@ def draw_report(
     )
     figure = Figure(figsize=(16, 11.5 if ranked else 4), layout="constrained")
     grid, total = figure.add_gridspec(4 if ranked else 1, 6), summary["all"]
-    cover = (
-        f"{total['queries']} of {total['expected_queries']} queries"
-        + ", PARTIAL" * total["partial"]
-    )
+    cover = coverage(total, "queries")
     legend = ". Yellow: query. Blue: prediction. Pink: truth." if ranked else ""
     figure.suptitle(f"{split.name}: IoU {total['iou'] or 0:.3f} on {cover}{legend}")
     scenarios = list(total["by_scenario"])
@@ -116,8 +113,7 @@ def draw_report(
 def draw_track_report(path: Path, summary: dict[str, Any]) -> None:
     """Each method on each subset of the tracks."""
     figure = Figure(figsize=(14, 4.5), layout="constrained")
-    cover = f"{summary['tracks']} of {summary['expected_tracks']} tracks"
-    figure.suptitle(f"{summary['split']}: {cover}" + ", PARTIAL" * summary["partial"])
+    figure.suptitle(f"{summary['split']}: {coverage(summary, 'tracks')}")
     titles = {"jf": "J&F", "jf_visible": "J&F where the object is visible", "va": "VA"}
     for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         width = 0.8 / len(summary["methods"])

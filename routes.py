@@ -59,7 +59,7 @@ def check_flags(methods: list[str], typed: Typed) -> None:
     """Refuses a setting that these methods would ignore."""
     if "xtrack" in methods and methods[1:]:
         raise Refusal("xtrack takes other weights than the other methods; evaluate it on its own")
-    foreign = {*vars(TTTConfig()), "ttt", "visible_above", "memories"}
+    foreign = {*vars(TTTConfig()), "ttt", "visible_above", "memories", "second_look"}
     if methods != ["xtrack"]:
         foreign = set(vars(SamplerConfig()))
     if names := foreign & set(typed):

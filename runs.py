@@ -76,10 +76,11 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) and {"settings", "outputs"} <= set(record) else {}
 
 
-def finished_runs(name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Finished training runs in default folders of this name, newest first, with settings."""
+def training_runs(name: str, finished: bool = True) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Those in default folders of this name, newest first, with their settings."""
     for path in sorted(Path("runs").glob(f"{name}*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
-        if (record := read_record(path.parent)).get("finished") and "preset" in record["settings"]:
+        record = read_record(path.parent)
+        if "preset" in record.get("settings", {}) and record.get("finished", False) == finished:
             yield path.parent, record["settings"]
 
 

@@ -111,10 +111,8 @@ def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
             r for r in results if r.visible is not None and way in ("all", direction(*r.query[2:4]))
         ]
         scores = [r.score for r in rows if r.score]
-        union, total = (
-            sum(s.union for s in scores),
-            len(expected) if way == "all" else expected.count(way),
-        )
+        union = sum(s.union for s in scores)
+        total = len(expected) if way == "all" else expected.count(way)
         seen = [bool(r.visible) for r in rows], [r.confidence for r in rows]
         return {
             "iou": mean([s.iou for s in scores]),
@@ -143,16 +141,21 @@ def number(value: float | None) -> str:
     return f"{'-' if value is None else format(value, '.4f'):>9}"
 
 
+def coverage(figures: dict[str, Any], noun: str) -> str:
+    """noun: queries or tracks."""
+    return (
+        f"{figures[noun]} of {figures['expected_' + noun]} {noun}"
+        + ", PARTIAL" * figures["partial"]
+    )
+
+
 def table(summary: dict[str, Any]) -> str:
     columns = {"iou": "IoU", "le": "LE", "ca": "CA", "va": "VA", "cumulative_iou": "cum. IoU"}
     lines = [f"split: {summary['split']}", " " * 8 + "".join(f"{c:>9}" for c in columns.values())]
     for way, row in summary.items():
         if way != "skipped" and isinstance(row, dict) and row["expected_queries"]:
-            cover = (
-                f"  {row['queries']} of {row['expected_queries']} queries"
-                + ", PARTIAL" * row["partial"]
-            )
-            lines.append(f"{way:8}" + "".join(number(row[key]) for key in columns) + cover)
+            numbers = "".join(number(row[key]) for key in columns)
+            lines.append(f"{way:8}{numbers}  {coverage(row, 'queries')}")
     if summary["miou"] is not None:
         lines.append(
             f"{'mIoU':8}{number(summary['miou'])}" + "  PARTIAL" * summary["all"]["partial"]

@@ -25,6 +25,9 @@ SMALL = 0.2  # of a picture's side: an object with a smaller box gets a closer l
 CLOSE_SIZE = 224  # pixels, for that look
 SURE = 2.0  # a logit of "visible" beyond which a rough answer needs none
 PIECES = 3
+CELL = 7  # pixels; pieces are told apart on a grid of half patches
+# Right and wrong answers part at about these values, on rendered scenes and on real photos.
+EVEN_COLOURS, EVEN_FEATURES = 0.85, 0.58
 
 
 def is_small(asked: np.ndarray, logits: Tensor) -> bool:
@@ -34,7 +37,7 @@ def is_small(asked: np.ndarray, logits: Tensor) -> bool:
 
 def places(logits: Tensor) -> list[np.ndarray]:
     """Where to look: the box of the whole answer and, if it is in pieces, of the strongest."""
-    peaks = F.avg_pool2d(logits[None], 7).relu()
+    peaks = F.avg_pool2d(logits[None], CELL).relu()
     inside = peaks > 0
     while not torch.equal(peaks, spread := F.max_pool2d(peaks, 3, 1, 1) * inside):
         peaks = spread  # until each piece is filled with its own peak
@@ -50,5 +53,6 @@ def resemblance(source: Picture, asked: np.ndarray, target: Picture, logits: Ten
         pool_object(picture.view.features.cpu(), torch.from_numpy(mask)[None, None].float())
         for picture, mask in ((source, asked), (target, found))
     )
-    # The floor lets a sure match survive another camera's white balance.
-    return max(-3, 15 * (overlap - 0.85)) + 10 * (F.cosine_similarity(z_s, z_t).item() - 0.58)
+    colours = max(-3, 15 * (overlap - EVEN_COLOURS))  # a sure match survives another white balance
+    features = 10 * (F.cosine_similarity(z_s, z_t).item() - EVEN_FEATURES)
+    return colours + features

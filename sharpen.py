@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from formats.images import bounding_box
-from pretrained.sam import Sam
+from pretrained.sam import SIZE, Sam
 
 SMALLEST_CROP = 96  # pixels
 WHOLE = np.array([[0, 0], [1, 1]])
@@ -31,8 +31,12 @@ def surroundings(
     return photo[y : y + extent[1], x : x + extent[0]], np.array([corner, corner + extent]) / size
 
 
+def in_pixels(box: np.ndarray, shape: tuple[int, ...]) -> list[list[int]]:
+    return (box * shape[1::-1]).round().astype(int).tolist()
+
+
 def cut(array: np.ndarray, box: np.ndarray) -> np.ndarray:
-    (x0, y0), (x1, y1) = (box * array.shape[1::-1]).round().astype(int)
+    (x0, y0), (x1, y1) = in_pixels(box, array.shape)
     return array[y0:y1, x0:x1]
 
 
@@ -42,7 +46,7 @@ def within(points: np.ndarray, crop: np.ndarray) -> np.ndarray:
 
 def put_back(logits: Tensor, crop: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A crop's logits (h, w) -> the whole photo's mask, of `shape`."""
-    (x0, y0), (x1, y1) = (crop * shape[1::-1]).round().astype(int).tolist()
+    (x0, y0), (x1, y1) = in_pixels(crop, shape)
     mask = np.zeros(shape[:2], bool)
     if x1 > x0 and y1 > y0:
         mask[y0:y1, x0:x1] = (
@@ -65,20 +69,25 @@ def likely_box(logits: Tensor) -> np.ndarray:
     return box_of((relative(logits) > 0.3).numpy())
 
 
+def brightest(belief: Tensor) -> np.ndarray:
+    """(1, 2): a point in the broadest bright region, as shares of the sides."""
+    broad = F.avg_pool2d(F.avg_pool2d(belief[None], (1, 35), 1, (0, 17)), (35, 1), 1, (17, 0))[0]
+    y, x = divmod(int((belief * broad).argmax()), belief.shape[1])
+    return (np.array([[x, y]]) + 0.5) / belief.shape[::-1]
+
+
 def sharpen(
     sam: Sam, photo: np.ndarray, logits: Tensor, part: np.ndarray, shape: tuple[int, int]
 ) -> np.ndarray:
     """logits: (h, w), over the box `part`. Returns SAM's mask that agrees best with them."""
     belief, box, size = relative(logits), likely_box(logits), np.array(logits.shape[::-1])
-    broad = F.avg_pool2d(F.avg_pool2d(belief[None], (1, 35), 1, (0, 17)), (35, 1), 1, (17, 0))[0]
-    peak = (np.array([divmod(int((belief * broad).argmax()), size[0])[::-1]]) + 0.5) / size
 
     pixels, crop = surroundings(cut(photo, part), box, context=1.4)
     # SAM's masks have a quarter of its input's side. A large object needs all that it can get.
-    embedding = sam.embed(pixels, 1024 if max(pixels.shape) > 128 else 512)
+    embedding = sam.embed(pixels, 2 * SIZE if max(pixels.shape) > SIZE / 4 else SIZE)
     proposals = (
         sam.propose(embedding, box=within(box, crop)),
-        sam.propose(embedding, points=within(peak, crop)),
+        sam.propose(embedding, points=within(brightest(belief), crop)),
     )
     candidates, quality = map(torch.cat, zip(*proposals, strict=True))  # (6, s, s), (6,)
 

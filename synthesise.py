@@ -114,10 +114,8 @@ def stage(
 
     Each prop is pasted as the object may be, so that a cut edge does not give the answer away.
     """
-    place, backdrop = (
-        size * rng.uniform(0.15, 0.85, 2),
-        Image.fromarray(props[rng.integers(2)].photo),
-    )
+    place = size * rng.uniform(0.15, 0.85, 2)
+    backdrop = Image.fromarray(props[rng.integers(2)].photo)
     image = ImageOps.fit(
         backdrop, (size, size), Image.Resampling.BILINEAR, rng.uniform(0, 0.2), tuple(rng.random(2))
     )

@@ -32,3 +32,7 @@ def read_tensors(path: Path, method: str) -> tuple[State, dict[str, Any]]:
     if facts.get("method") != method:
         raise Refusal(f"{path} is of another architecture, not a crossview {method} checkpoint")
     return state, facts
+
+
+def round_up(pixels: int, step: int) -> int:
+    return -(-pixels // step) * step

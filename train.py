@@ -42,7 +42,7 @@ from formats.files import atomic, fingerprint, write_json
 from formats.images import write_image
 from objective import Batch, CCMPObjective
 from report import draw_curves
-from runs import finished_runs, open_run
+from runs import open_run, read_record, training_runs
 from runtime import Runtime, start
 from splits import describe, training_splits, underlying
 from state import TrainingState
@@ -211,32 +211,40 @@ def train(
     runtime.say(f"{out / 'model.safetensors'}: {scores}{verdict}")
 
 
-def tunes(flags: TrainFlags, data: DataConfig) -> bool:
-    """Whether this is CCMP's stage 2 on data of one's own, with no earlier stage to go on from."""
-    probed = any(settings["data"] for _, settings in finished_runs("train-ccmp-stage1"))
-    alone = flags.probe and not (probed or flags.checkpoint)
-    return (flags.method, flags.stage) == ("ccmp", 2) and bool(data.data) and alone
+def tunes(flags: TrainFlags, data: DataConfig, out: Path | None) -> bool:
+    """Whether this is CCMP's stage 2 on one's own data, with nothing else to go on from."""
+    if (flags.method, flags.stage) != ("ccmp", 2) or flags.checkpoint or not flags.probe:
+        return False
+    earlier = [*training_runs("train-ccmp-stage1"), *training_runs("train-ccmp-stage2", False)]
+    records = [settings for _, settings in earlier]
+    if out and not (held := read_record(out)).get("finished"):
+        records.append(held.get("settings", {}))
+    same = [s for s in records if s.get("data") == [str(root) for root in data.data]]
+    return bool(data.data) and not any(s.get("preset") == "small" for s in same)
 
 
 def preset_of(flags: TrainFlags, data: DataConfig, typed: Typed) -> tuple[str, Typed]:
     """Its name, and its settings for this stage."""
     own = {method: {k for c in OWN_FLAGS[method] for k in vars(c())} for method in OWN_FLAGS}
-    if foreign := set(typed) & (own["ccmp"] | own["xtrack"]) - own[flags.method]:
+    others = (own["ccmp"] | own["xtrack"]) - own[flags.method]
+    if foreign := set(typed) & others:
         name = min(foreign).replace("_", "-")
         raise Refusal(f"--{name} is not a setting of {flags.method}; check --method")
-    kinds = {underlying(root) for root in data.data}
-    large = kinds - {"folders"} or (flags.method == "xtrack" and xtrack.on_wan(typed))
-    preset = flags.preset or ("paper" if large else "tune" if tunes(flags, data) else "small")
-    presets = config.XTRACK_PRESETS if flags.method == "xtrack" else config.CCMP_PRESETS
     if flags.method == "xtrack" and flags.stage == 3:
         raise Refusal("XTrack has two stages; give --stage 1 or 2")
+    kinds = {underlying(root) for root in data.data}
+    if kinds - {"folders"} or (flags.method == "xtrack" and xtrack.on_wan(typed)):
+        preset = flags.preset or "paper"
+    else:
+        preset = flags.preset or ("tune" if tunes(flags, data, typed.get("out")) else "small")
+    presets = config.XTRACK_PRESETS if flags.method == "xtrack" else config.CCMP_PRESETS
     if (preset, flags.stage) not in presets:
-        raise Refusal("--preset tune is for CCMP's stage 2; add --stage 2, or leave it out")
+        raise Refusal("--preset tune is for --method ccmp --stage 2 only; leave it out")
     settings = presets[preset, flags.stage]
     if (flags.method, preset, flags.stage, kinds) == ("ccmp", "paper", 2, {"handal"}):
         settings = settings | config.HANDAL_FINE_TUNING
-    if kinds == {"folders"}:  # one rig's scenes may all show the very same objects
-        settings = settings | {"strangers": 0.0}
+    if "size" in typed:  # which then holds for the training pictures too
+        settings = settings | {"side": None}
     return preset, settings
 
 

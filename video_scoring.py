@@ -11,7 +11,7 @@ from footage import KEPT, Masklet
 from formats.images import nearest
 from formats.record import Scene, Split, Track, direction
 from formats.submission import DIRECTIONS
-from scoring import at_scoring_size, mean, number
+from scoring import at_scoring_size, coverage, mean, number
 
 THRESHOLDS = (0.1, 0.3, 0.5, 0.7)  # the p of R@p
 ENOUGH = 0.001  # of the picture: the size from which CCMP reports working (its Figure 4)
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 
 def sample_frames(scene: Scene, every_frame: bool, limit: int = KEPT) -> np.ndarray:
     """At most `limit` frames, spread evenly: the labelled ones, then those between them."""
-    known = [track.known for tracks in scene.tracks.values() for track in tracks.values()]
+    known = [track.known for _, _, track in scene.each_track()]
     labelled = np.unique(np.concatenate([np.zeros(0, int), *known]))
     if len(labelled) > limit:
         return labelled[np.linspace(0, len(labelled) - 1, limit).round().astype(int)]
@@ -192,10 +192,7 @@ def track_table(summary: dict[str, Any]) -> str:
         "va": "VA",
         "mean_recall": "mR",
     }
-    cover = (
-        f"{summary['tracks']} of {summary['expected_tracks']} tracks"
-        + ", PARTIAL" * summary["partial"]
-    )
+    cover = coverage(summary, "tracks")
     lines = [f"split: {summary['split']}, {cover}; R@p over {summary['sequence']} frames"]
     lines.append(" " * 30 + "".join(f"{title:>9}" for title in [*columns.values(), "tracks"]))
     for method, parts in summary["methods"].items():

@@ -4,7 +4,6 @@ A checkpoint holds only what was trained, the prompt's embedding, and enough of 
 know it again.
 """
 
-import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from errors import Refusal
 from flow import XTrack
 from pretrained.wan import dit_state, load_vae, read_part
 from pretrained.weights import State, fill
-from tensors import checkpoint_file, read_tensors, write_tensors
+from tensors import checkpoint_file, read_tensors, round_up, write_tensors
 
 SMALL_DIT = DiTConfig(width=128, depth=5, heads=2, ffn=512, channels=12, text=0, waves=32)
 
@@ -81,7 +80,7 @@ def resized(model: XTrack, size: int) -> XTrack:
     """The weights fit any canvas and crop that are a whole number of tokens."""
     if model.cfg.frames % 4 != 1:
         raise Refusal(f"--frames must be 1 + 4k, such as {model.cfg.frames // 4 * 4 + 1}")
-    size, crop = (math.ceil(n / model.token) * model.token for n in (size, model.cfg.crop))
+    size, crop = (round_up(n, model.token) for n in (size, model.cfg.crop))
     model.cfg = replace(model.cfg, size=size, crop=crop)
     return model
 

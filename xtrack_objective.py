@@ -10,28 +10,29 @@ from torch import Tensor, nn
 
 import metrics
 from clips import Clips
-from config import AS_AT_INFERENCE, SHIPPED, ClipConfig, FlowLossConfig, SamplerConfig, XTrackConfig
+from config import (
+    AS_AT_INFERENCE,
+    SHIPPED_XTRACK,
+    ClipConfig,
+    FlowLossConfig,
+    SamplerConfig,
+    XTrackConfig,
+)
 from diptych import Prompt
 from dit import Probe
 from errors import Refusal
-from flags import Typed, override
+from flags import Typed, override, refuse_changes
 from flow import Clip, Query, XTrack, interpolate, masks_of
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Scene
 from losses import alignment_loss, flow_loss, latent_cycle_loss, negative_loss
-from runs import finished_runs
+from runs import training_runs
 from tensors import checkpoint_file, read_tensors
 from xtrack_checkpoint import load_xtrack, new_xtrack, resized, save_xtrack
 
 Batch = dict[str, Tensor]
 Parts = TypeVar("Parts", Clip, Prompt, Query)
-STRUCTURE = (
-    "rank",
-    "noise",
-    "cut_out",
-    "crop",
-    "cue",
-)  # settings that a trained model cannot change
+STRUCTURE = ("rank", "noise", "cut_out", "crop", "crop_tokens", "cue")  # fixed once trained
 GROUNDING = ("align_weight", "negative_weight")  # with the crop, what tells Table 2's rows apart
 
 
@@ -50,9 +51,7 @@ def starting_point(stage: int, defaults: Typed, typed: Typed) -> tuple[XTrack, P
 
     def adopt(path: Path, why: str = "") -> tuple[XTrack, Path, str]:
         model = load_xtrack(path, typed.get("base"))
-        for name in STRUCTURE:
-            if name in typed and typed[name] != (held := getattr(model.cfg, name)):
-                raise Refusal(f"{path} was trained with {name} {held}; leave that flag out")
+        refuse_changes(path, model.cfg, typed, STRUCTURE)
         model.cfg = override(model.cfg, typed)
         return resized(model, model.cfg.size), path, f"{path}{why}"
 
@@ -60,12 +59,13 @@ def starting_point(stage: int, defaults: Typed, typed: Typed) -> tuple[XTrack, P
         return adopt(checkpoint_file(path))
     if stage == 2 and typed.get("probe", True):
         row = vars(wanted) | vars(override(FlowLossConfig(), defaults, typed))
-        for folder, settings in finished_runs("train-xtrack-stage1"):
+        for folder, settings in training_runs("train-xtrack-stage1"):
+            settings = vars(XTrackConfig()) | settings
             same = all(settings[name] == row[name] for name in ("base", *STRUCTURE))
             if same and all(bool(settings[name]) == bool(row[name]) for name in GROUNDING):
                 return adopt(folder / "model.safetensors", ", from stage 1")
         if wanted.base == "none" and not {*STRUCTURE, *GROUNDING} & set(typed):
-            return adopt(SHIPPED / "xtrack-small.safetensors", ", as runs/ has no finished stage 1")
+            return adopt(SHIPPED_XTRACK, ", as runs/ has no finished stage 1")
         raise Refusal(
             "stage 2 starts from stage 1: train that first with the same model flags, or give "
             "--checkpoint, or skip it with --no-probe"

@@ -77,9 +77,7 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
     print(f"indexing {paths[0]}{' and the rest' if paths[1:] else ''}, once", flush=True)
     folder.mkdir()
     takes: dict[str, Any] = {}
-    numbers = [
-        np.zeros(0, np.int32)
-    ]  # for each track in turn: visible frames, offsets, known frames
+    numbers = [np.zeros(0, np.int32)]  # each track's visible frames, offsets and known frames
     with open(folder / "masks.txt", "wb") as store:
 
         def add(masks: Masks, known: list[int]) -> list[int]:
@@ -108,10 +106,8 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
 def read_takes(paths: list[Path], parse: Callable[[Path], Parsed]) -> dict[str, Take]:
     """By uid."""
     folder = cached(f"annotations-1/{fingerprint(*paths)}", partial(build_index, paths, parse))
-    numbers, store = (
-        np.asarray(np.load(folder / "numbers.npy", mmap_mode="r")),
-        folder / "masks.txt",
-    )
+    numbers = np.asarray(np.load(folder / "numbers.npy", mmap_mode="r"))
+    store = folder / "masks.txt"
     takes, place = {}, 0
     for uid, (name, scenario, objects) in read_json(folder / "takes.json").items():
         tracks: dict[str, dict[str, Track]] = {}

@@ -18,10 +18,8 @@ ONLY_FRAME = np.zeros(1, int)
 
 def read_handal(root: Path, split: str) -> Split:
     """Each pair is a scene of two photos, named after its target."""
-    path, result = (
-        root / f"handal_{split}_visual.json",
-        Split(split, "handal", [], knows_absence=False),
-    )
+    path = root / f"handal_{split}_visual.json"
+    result = Split(split, "handal", [], knows_absence=False)
     try:
         for number, entry in enumerate(read_json(path)):
             if not (scene := pair_scene(root, number, entry)).tracks:

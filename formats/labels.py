@@ -112,10 +112,8 @@ class Journal:
     def __init__(self, path: Path, heading: dict[str, Any]) -> None:
         self.path, self.partial = path, path.with_suffix(".unfinished")
         path.parent.mkdir(parents=True, exist_ok=True)
-        text, first = (
-            self.partial.read_bytes() if self.partial.exists() else b"",
-            json.dumps(heading),
-        )
+        text = self.partial.read_bytes() if self.partial.exists() else b""
+        first = json.dumps(heading)
         if text.startswith(f"{first}\n".encode()):  # a kill may have cut the last line short
             os.truncate(self.partial, text.rindex(b"\n") + 1)
         else:

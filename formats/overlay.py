@@ -51,6 +51,5 @@ def glow(photo: np.ndarray, heat: np.ndarray) -> np.ndarray:
 
 def side_by_side(*pictures: np.ndarray) -> np.ndarray:
     """Pictures of one height, with a white gap between them."""
-    return np.hstack([np.pad(p, [(0, 0), (6, 0), (0, 0)], constant_values=255) for p in pictures])[
-        :, 6:
-    ]
+    padded = [np.pad(p, [(0, 0), (6, 0), (0, 0)], constant_values=255) for p in pictures]
+    return np.hstack(padded)[:, 6:]

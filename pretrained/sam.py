@@ -16,7 +16,7 @@ from pretrained.attention import attention
 from pretrained.dino import normalise
 from pretrained.weights import locate, read_safetensors
 
-SIZE = 512  # SAM 2 was trained at 1024, and does nearly as well at a fifth of the cost
+SIZE = 512  # SAM 2 was trained at 1024, and tracks nearly as well at a fifth of the cost
 
 
 def sam_attention(
@@ -115,16 +115,14 @@ class VideoSam:
         out = self.model.get_image_features(
             sam_input(photo, self.device, self.size), return_dict=True
         )
-        self.shapes, self.positions = (
-            [f.shape for f in out.fpn_hidden_states],
-            out.fpn_position_encoding,
-        )
+        self.shapes = [f.shape for f in out.fpn_hidden_states]
+        self.positions = out.fpn_position_encoding
         return torch.cat([f.flatten() for f in out.fpn_hidden_states]).half()
 
     def track(self, frames: Iterable[Tensor], prompt: np.ndarray) -> Iterator[Tensor]:
         """Follow the object that `prompt` marks in the first of some encoded frames.
 
-        Yields logits (SIZE / 4, SIZE / 4) for each later frame; all negative where it is absent.
+        Yields logits (size / 4, size / 4) for each later frame; all negative where it is absent.
         SAM 2 knows only their order, so frames may run backwards or skip.
         """
         from transformers import Sam2VideoInferenceSession

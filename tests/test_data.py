@@ -80,14 +80,13 @@ def test_where_objects_recur_no_other_scene_is_taken_to_lack_them(hidden):
 def test_asked_elsewhere_each_query_has_one_absent_twin_in_another_scene(count):
     cameras = "ego", "exo", "top"
     scenes = [coded_scene(n, cameras=cameras, hidden=(2,)) for n in range(count)]
-    for before, scene in zip(
-        scenes, with_strangers(Split("", "folders", scenes)).scenes, strict=True
-    ):
-        shown = [q for q in scene.queries() if scene.tracks["1"][q.target].shows(q.frame)]
-        assert shown == [q for q in before.queries() if (q.target, q.frame) != ("exo", 2)]
-        absent = set(scene.queries()) - set(shown)
-        assert len(absent) == len(before.queries())
-        assert all(scene.views[q.target](q.frame)[0, 0, 0] != int(scene.name) for q in absent)
+    shown, absent = [], []
+    for scene in with_strangers(Split("", "folders", scenes)).scenes:
+        for q in scene.queries():
+            here, there = (scene.views[c](q.frame)[0, 0, 0] for c in (q.source, q.target))
+            assert scene.tracks["1"][q.target].shows(q.frame) == (here == there)
+            (shown if here == there else absent).append((here, *q[1:]))
+    assert sorted(shown) == sorted(absent) and len(shown) == count * (6 * 8 - 4)
 
 
 def test_an_unlabelled_frame_is_not_an_absence():

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -10,7 +11,8 @@ from safetensors.torch import load_file
 
 import tensors
 import train
-from config import TrainConfig
+from commands import TrainFlags
+from config import SHIPPED_CCMP, DataConfig, TrainConfig
 from errors import Refusal
 from formats.files import write_json
 from runtime import Runtime
@@ -199,3 +201,25 @@ def test_each_ablation_is_one_flag_that_changes_the_run(tiny, videos):
         run("train", *flags, *ablation.split(), "--out", i)
         losses.add(log(str(i))[1]["loss"])
     assert len(losses) == len(ablations)
+
+
+@pytest.mark.parametrize("out", [None, Path("mine")])
+def test_an_unfinished_stage_2_keeps_its_preset(out):
+    flags, data = TrainFlags(stage=2), DataConfig((Path("rig"),))
+    assert train.tunes(flags, data, out)
+    record = {"settings": {"preset": "small", "data": ["rig"]}, "outputs": []}
+    write_json((out or Path("runs/train-ccmp-stage2")) / "run.json", record)
+    assert not train.tunes(flags, data, out)
+    assert train.tunes(flags, DataConfig((Path("another"),)), out)
+
+
+def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(photos):
+    for scene in ("a", "b"):
+        shutil.copytree(photos / "scene-0-0000", f"rig/{scene}")
+        shutil.copy(f"rig/{scene}/masks/ego.png", f"rig/{scene}/masks/exo.png")
+        shutil.copy(f"rig/{scene}/views/ego.jpg", f"rig/{scene}/views/exo.jpg")
+    flags = "--stage 2 --data rig --size 56 --steps 2 --batch 2 --val-count 1 --weight-decay 0"
+    run("train", *flags.split(), "--lr", 0.01, "--out", "out")
+    before, after = load_file(SHIPPED_CCMP), load_file("out/model.safetensors")
+    changed = {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
+    assert "mask_head" in changed and "visibility_head" not in changed
