@@ -29,11 +29,15 @@ class Take(NamedTuple):
 
 def compact(entry: dict[str, Any]) -> Any:
     """Shrinks each mask to one line as the JSON is parsed, dropping the annotators' clicks."""
+
+    def line(height: object, width: object, code: str) -> str:
+        return f"{height} {width} ".replace(".0 ", " ") + code  # some writers make floats of all
+
     if "encodedMask" in entry:
         text = entry["encodedMask"]
-        return f"{entry['height']} {entry['width']} lz {text}" if text else None
+        return line(entry["height"], entry["width"], f"lz {text}") if text else None
     if "counts" in entry and "size" in entry:
-        return f"{entry['size'][0]} {entry['size'][1]} rle {entry['counts']}"
+        return line(entry["size"][0], entry["size"][1], f"rle {entry['counts']}")
     return entry
 
 

@@ -35,7 +35,8 @@ def build(scenes: list[Scene], answers: Iterable[tuple[Query, rle.RLE, float]]) 
 def answer(submission: Submission, q: Query) -> tuple[rle.RLE, float]:
     take = submission[direction(q.source, q.target)]["results"][q.scene]
     entry = take["masks"][q.object][f"{q.source}_{q.target}"][str(q.frame)]
-    return entry["pred_mask"], entry["confidence"]
+    mask = entry["pred_mask"]
+    return {"size": [int(n) for n in mask["size"]], "counts": mask["counts"]}, entry["confidence"]
 
 
 def check(submission: Submission, scenes: list[Scene]) -> list[str]:
@@ -80,5 +81,5 @@ def check_answer(submission: Submission, q: Query, native: tuple[int, int] | Non
         rle.run_lengths(mask)
     except KeyError as error:
         raise Refusal(f"the submission has no answer for {where}: {error} is missing") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise Refusal(f"the submission is wrong at {where}: {error}") from None

@@ -1,6 +1,7 @@
 """Ego-Exo4D in both layouts, HANDAL-X, the scorer and the submission file."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from functools import partial
@@ -291,3 +292,26 @@ def test_curated_ego_exo4d_reads_back_at_the_labels_size_and_stores_no_frame_bet
         assert not track.shows(1) or track.mask(1).shape == track.mask(0).shape
         assert {path.stem for path in scene.views[camera].folder.iterdir()} <= {"0", "30"}
     assert any(track.shows(1) for *_, track in scene.each_track())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("stainless bowl", "écuelle à thé").encode(),
+        lambda text: re.sub(r"\b(480|270|1408)(?=,?\n)", r"\1.0", text).encode(),
+    ],
+    ids=["byte-order mark", "UTF-16", "Windows line ends", "accents", "sizes with a point"],
+)
+def test_json_as_people_save_it_scores_the_same(save):
+    for folder, write in (("clean", str.encode), ("saved", save)):
+        files = [Path(f"{folder}-{name}.json") for name in ("submission", "gt")]
+        for file in files:
+            content = json.loads((VECTORS / file.name.replace(f"{folder}-", "mini_")).read_text())
+            file.write_bytes(write(json.dumps(content, indent=1)))
+        run("evaluate", "--score", files[0], "--truth", files[1], "--out", folder)
+    clean, saved = (json.loads(Path(f, "metrics.json").read_text()) for f in ("clean", "saved"))
+    assert clean["all"] == saved["all"] and clean["all"]["iou"] > 0
+    assert Path("clean-gt.json").read_bytes() != Path("saved-gt.json").read_bytes()
