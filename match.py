@@ -15,7 +15,7 @@ from checkpoint import load_ccmp, resized
 from config import SHIPPED_CCMP, TTT_PRESETS, MatchConfig, TTTConfig
 from errors import Refusal
 from flags import Typed, override
-from model import Pair, Prediction, View
+from model import Pair, View
 from pretrained.sam import load_image_sam
 from runtime import Runtime
 from second_look import CLOSE_SIZE, SURE, is_small, places, resemblance
@@ -34,6 +34,7 @@ class Guess(NamedTuple):
     logits: Tensor  # (h, w)
     visibility: float  # a logit
     crop: np.ndarray = WHOLE  # the box of the target that the logits cover
+    likeness: float = 0.0  # to the query, which adds to that logit
 
 
 class Picture(NamedTuple):
@@ -101,51 +102,50 @@ class Matcher:
         cover = F.interpolate(torch.from_numpy(square)[None, None].float(), view.grid, mode="area")
         return F.interpolate(cover / cover.max().clamp(min=1e-12), shape)
 
-    def predict(self, pair: Pair, queries: Tensor, task: str) -> Prediction:
-        if self.cfg.ttt:
-            ttt = override(TTTConfig(), TTT_PRESETS.get(task, {}), self.ttt_flags)
+    def answer(
+        self,
+        source: Picture,
+        masks: list[np.ndarray],
+        target: Picture,
+        ttt: TTTConfig | None = None,
+    ) -> list[Guess]:
+        """The network's own answers, on the CPU."""
+        pair = Pair(source.view, target.view)
+        queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(
+            self.runtime.device
+        )
+        if ttt:
             parts = [
                 predict_with_ttt(self.model, pair, q, ttt, self.runtime) for q in queries.split(1)
             ]
         else:
             parts = [self.model(pair, some) for some in queries.split(QUERIES_AT_ONCE)]
-        return Prediction(*map(torch.cat, zip(*parts, strict=True)))
-
-    def answer(
-        self, source: Picture, masks: list[np.ndarray], target: Picture, task: str
-    ) -> Prediction:
-        queries = torch.cat([self.query(mask, source.view) for mask in masks])
-        prediction = self.predict(
-            Pair(source.view, target.view), queries.to(self.runtime.device), task
-        )
-        return Prediction(*(part.cpu() for part in prediction))
+        logits, visibility = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+        return list(map(Guess, logits[:, 0], visibility.tolist()))
 
     def look_again(
-        self,
-        source: Picture,
-        asked: np.ndarray,
-        target: Picture,
-        first: Guess,
-        task: str,
-        rough: bool,
+        self, source: Picture, asked: np.ndarray, target: Picture, first: Guess, rough: bool
     ) -> Guess:
-        """Ask again, between crops round the query and round each place (second_look.py)."""
-        likeness = resemblance(source, asked, target, first.logits)
-        checked = first._replace(visibility=first.visibility + likeness)
-        if not is_small(asked, first.logits) or (rough and abs(checked.visibility) > SURE):
-            return checked
+        """Ask again, between crops round the query and round each place (second_look.py).
+
+        Never with test-time training: between crops of one thing each, any answer comes home.
+        """
+        first = first._replace(likeness=resemblance(source, asked, target, first.logits))
+        settled = rough and abs(first.visibility + first.likeness) > SURE
+        if settled or not is_small(asked, first.logits):
+            return first
         here, around = surroundings(source.photo, box_of(asked))
         near, asked_near = self.picture(here, CLOSE_SIZE), cut(asked, around)
-        looks = {}  # by likeness
+        looks = []
         for place in places(first.logits):
             there, crop = surroundings(target.photo, place)
             far = self.picture(there, CLOSE_SIZE)
-            again = self.answer(near, [asked_near], far, task)
-            if (logits := again.logits[0, 0]).max() > 0:
-                likeness = resemblance(near, asked_near, far, logits)
-                visibility = (first.visibility + again.visibility.item()) / 2 + likeness
-                looks[likeness] = Guess(logits, visibility, crop)
-        return looks[max(looks)] if looks else checked
+            [again] = self.answer(near, [asked_near], far)
+            if again.logits.max() > 0:
+                visibility = (first.visibility + again.visibility) / 2
+                likeness = resemblance(near, asked_near, far, again.logits)
+                looks.append(Guess(again.logits, visibility, crop, likeness))
+        return max(looks, key=lambda look: look.likeness, default=first)
 
     @torch.no_grad()
     def __call__(
@@ -163,19 +163,21 @@ class Matcher:
         rough: a quick answer, without SAM 2, and with a closer look only where there is doubt.
         """
         shape, matches = shape or target.photo.shape[:2], []
+        ttt = override(TTTConfig(), TTT_PRESETS.get(task, {}), self.ttt_flags)
+        checks = self.model.cfg.cue and self.cfg.second_look and not self.model.cfg.letterbox
         with self.runtime.autocast():
-            answers = self.answer(source, masks, target, task)
-            for asked, [logits], visibility in zip(masks, *answers, strict=True):
-                guess = Guess(logits, visibility.item())
+            answers = [self.answer(source, masks, target, ttt if self.cfg.ttt else None)]
+            if self.cfg.ttt and checks:  # adapting can entrench a look-alike, so both compete
+                answers.append(self.answer(source, masks, target))
+            for asked, *guesses in zip(masks, *answers, strict=True):
+                if checks:
+                    guesses = [self.look_again(source, asked, target, g, rough) for g in guesses]
+                logits, visibility, crop, likeness = max(guesses, key=lambda g: g.likeness)
                 if self.model.cfg.letterbox:
-                    guess = guess._replace(
-                        logits=torch.from_numpy(unletterbox(logits.numpy(), *shape))
-                    )
-                elif self.model.cfg.cue and self.cfg.second_look:
-                    guess = self.look_again(source, asked, target, guess, task, rough)
+                    logits = torch.from_numpy(unletterbox(logits.numpy(), *shape))
                 if self.sam and not rough:
-                    mask = sharpen(self.sam, target.photo, guess.logits, guess.crop, shape)
+                    mask = sharpen(self.sam, target.photo, logits, crop, shape)
                 else:
-                    mask = put_back(guess.logits, guess.crop, shape)
-                matches.append(Match(mask, torch.tensor(guess.visibility).sigmoid().item()))
+                    mask = put_back(logits, crop, shape)
+                matches.append(Match(mask, torch.tensor(visibility + likeness).sigmoid().item()))
         return matches

@@ -46,6 +46,6 @@ def test_of_two_objects_that_light_up_the_second_look_keeps_the_right_one(photos
         asked, truth, other = right["ego"].mask(0), right["exo"].mask(0), wrong["exo"].mask(0)
         likeness = [resemblance(source, asked, target, sure_of(m)) for m in (truth, other)]
         first = Guess(sure_of(truth | other), 0.0)
-        guess = matcher.look_again(source, asked, target, first, "", rough=False)
+        guess = matcher.look_again(source, asked, target, first, rough=False)
         found = put_back(guess.logits, guess.crop, truth.shape)
         assert likeness[0] > likeness[1] and jaccard(found, truth) > 0.7
