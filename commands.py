@@ -3,6 +3,8 @@
 They are kept apart from the scripts, so that --help and a mistyped flag need not wait for torch.
 """
 
+import atexit
+import gc
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +35,12 @@ from flags import flag, parse
 
 
 def check(description: str | None, configs: tuple[type, ...]) -> None:
-    """Exits if the command line asks for help, or is wrong."""
+    """What a script does before torch loads. Exits if asked for help, or if a flag is wrong."""
     run_script(lambda: parse(description, *configs))
+    # torch and transformers make a million objects that never die. Searching them all for garbage,
+    # again and again while they load and once more at exit, is a fifth of a short run.
+    gc.set_threshold(700, 10, 500)
+    atexit.register(gc.freeze)
 
 
 @dataclass(frozen=True)
