@@ -111,9 +111,8 @@ class Matcher:
     ) -> list[Guess]:
         """The network's own answers, on the CPU."""
         pair = Pair(source.view, target.view)
-        queries = torch.cat([self.query(mask, source.view) for mask in masks]).to(
-            self.runtime.device
-        )
+        queries = torch.cat([self.query(mask, source.view) for mask in masks])
+        queries = queries.to(self.runtime.device)
         if ttt:
             parts = [
                 predict_with_ttt(self.model, pair, q, ttt, self.runtime) for q in queries.split(1)
