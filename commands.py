@@ -37,7 +37,7 @@ from flags import flag, parse
 def check(description: str | None, configs: tuple[type, ...]) -> None:
     """What a script does before torch loads. Exits if asked for help, or if a flag is wrong."""
     run_script(lambda: parse(description, *configs))
-    # torch and transformers make a million objects that never die. Searching them all for garbage,
+    # torch and transformers make many objects that never die. Searching them all for garbage,
     # again and again while they load and once more at exit, is a fifth of a short run.
     gc.set_threshold(700, 10, 500)
     atexit.register(gc.freeze)

@@ -27,17 +27,17 @@ class Take(NamedTuple):
     tracks: dict[str, dict[str, Track]]
 
 
+def mask_line(height: object, width: object, code: str) -> str:
+    return f"{height} {width} ".replace(".0 ", " ") + code  # some writers make floats of all
+
+
 def compact(entry: dict[str, Any]) -> Any:
     """Shrinks each mask to one line as the JSON is parsed, dropping the annotators' clicks."""
-
-    def line(height: object, width: object, code: str) -> str:
-        return f"{height} {width} ".replace(".0 ", " ") + code  # some writers make floats of all
-
     if "encodedMask" in entry:
         text = entry["encodedMask"]
-        return line(entry["height"], entry["width"], f"lz {text}") if text else None
+        return mask_line(entry["height"], entry["width"], f"lz {text}") if text else None
     if "counts" in entry and "size" in entry:
-        return line(entry["size"][0], entry["size"][1], f"rle {entry['counts']}")
+        return mask_line(entry["size"][0], entry["size"][1], f"rle {entry['counts']}")
     return entry
 
 

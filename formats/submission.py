@@ -36,7 +36,8 @@ def answer(submission: Submission, q: Query) -> tuple[rle.RLE, float]:
     take = submission[direction(q.source, q.target)]["results"][q.scene]
     entry = take["masks"][q.object][f"{q.source}_{q.target}"][str(q.frame)]
     mask = entry["pred_mask"]
-    return {"size": [int(n) for n in mask["size"]], "counts": mask["counts"]}, entry["confidence"]
+    size = [int(n) if isinstance(n, float) and n.is_integer() else n for n in mask["size"]]
+    return {"size": size, "counts": mask["counts"]}, entry["confidence"]
 
 
 def check(submission: Submission, scenes: list[Scene]) -> list[str]:
@@ -81,5 +82,5 @@ def check_answer(submission: Submission, q: Query, native: tuple[int, int] | Non
         rle.run_lengths(mask)
     except KeyError as error:
         raise Refusal(f"the submission has no answer for {where}: {error} is missing") from None
-    except (ValueError, TypeError, AttributeError, OverflowError) as error:
+    except (ValueError, TypeError, AttributeError) as error:
         raise Refusal(f"the submission is wrong at {where}: {error}") from None

@@ -26,6 +26,10 @@ def sam_attention(
     return attention(query, key, value).transpose(1, 2).contiguous(), None
 
 
+def feature_sizes(size: int) -> list[list[int]]:
+    return [[size // n] * 2 for n in (4, 8, 16)]
+
+
 def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
     """kind: Sam2Model or Sam2VideoModel. Both load from the same files."""
     if size % 256:
@@ -43,7 +47,7 @@ def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
     config = network.config_class.from_pretrained(folder)
     config.image_size = config.prompt_encoder_config.image_size = size
     config.vision_config.backbone_config.image_size = [size, size]
-    config.vision_config.backbone_feature_sizes = [[size // n] * 2 for n in (4, 8, 16)]
+    config.vision_config.backbone_feature_sizes = feature_sizes(size)
     config.memory_attention_rope_feat_sizes = [size // 16] * 2
     transformers.AttentionInterface.register("crossview", sam_attention)
     model, report = network.from_pretrained(
@@ -68,7 +72,7 @@ class Sam:
 
     def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
         """The weights fit any size, but transformers must be told of it."""
-        self.model.backbone_feature_sizes = [[size // n] * 2 for n in (4, 8, 16)]
+        self.model.backbone_feature_sizes = feature_sizes(size)
         self.model.prompt_encoder.image_embedding_size = size // 16, size // 16
         return self.model.get_image_embeddings(sam_input(photo, self.device, size))
 
