@@ -122,7 +122,7 @@ def save_masks(scene: Scene, out: Path) -> None:
         folder = out / "masks" / file_name(scene.name) / file_name(f"{camera}-{name}")
         remove(folder)
         empty = np.zeros(track.shape or scene.views[camera](0).shape[:2], bool)
-        for frame in np.union1d(track.known, track.visible).tolist():
+        for frame in track.labelled.tolist():
             write_image(
                 folder / f"{frame:05d}.png", track.mask(frame) if track.shows(frame) else empty
             )

@@ -29,6 +29,7 @@ from config import (
     SamplerConfig,
     TTTConfig,
 )
+from elsewhere import with_strangers
 from errors import Refusal, run_script
 from evaluate_videos import check_tasks, evaluate_videos
 from flags import Typed, override, parse
@@ -43,7 +44,7 @@ from routes import Tracker, check_flags, make_tracker
 from runs import open_run
 from runtime import Runtime, start
 from scoring import Masks, Result, Score, instants, judge, summarise, table
-from splits import describe, test_split, with_strangers
+from splits import describe, test_split
 
 OUTPUTS = ["metrics.json", "report.png", "submission.json", "masks", "progress"]
 

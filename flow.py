@@ -151,7 +151,7 @@ class XTrack(nn.Module):
         z_cond = self.encode(prompt.mask, split, only_left=True)
         side = self.cfg.crop // self.cell
         z_crop = z_cond.new_zeros(*z_cond.shape[:3], side, side)
-        if prompt.box.any():
+        if self.cfg.crop_tokens and prompt.box.any():
             z_crop = self.encode_view(prompt.crop) * prompt.box.any(1).view(-1, 1, 1, 1, 1)
         cover = self.pool(prompt.mask / 255, self.token).flatten(1)
         cue = cover.new_zeros(len(cover), 0, 0)

@@ -16,6 +16,7 @@ from config import SHIPPED_CCMP, TTT_PRESETS, MatchConfig, TTTConfig
 from errors import Refusal
 from flags import Typed, override
 from model import Pair, View
+from pixels import coverage, image_tensor, mask_tensor
 from pretrained.sam import load_image_sam
 from runtime import Runtime
 from second_look import CLOSE_SIZE, SURE, is_small, places, resemblance
@@ -84,22 +85,21 @@ class Matcher:
             pixels = np.array(
                 Image.fromarray(photo).resize((width, height), Image.Resampling.BICUBIC)
             )
-        image = torch.from_numpy(pixels).to(self.runtime.device).permute(2, 0, 1)[None] / 255
-        return Picture(photo, View(self.model, image))
+        return Picture(photo, View(self.model, image_tensor(pixels, self.runtime.device)))
 
     def query(self, mask: np.ndarray, view: View) -> Tensor:
         """(H, W) bool -> (1, 1, h, w) in [0, 1], placed as the view's picture is."""
         cfg, shape = self.model.cfg, view.image.shape[2:]
         if not cfg.letterbox:
-            return F.interpolate(torch.from_numpy(mask)[None, None].float(), shape, mode="area")
-        query = torch.from_numpy(letterbox(mask, cfg.size))[None, None].float()
+            return coverage(mask, shape)
+        query = mask_tensor(letterbox(mask, cfg.size))
         seen = F.interpolate(query, view.grid, mode="bilinear") if cfg.point_pool else query
         if seen.any() or self.as_published:
             return query
         # The object fell between the sampled pixels. Fill the patches that it touches.
         side = max(mask.shape)
         square = np.pad(mask, [((side - n) // 2, (side - n + 1) // 2) for n in mask.shape])
-        cover = F.interpolate(torch.from_numpy(square)[None, None].float(), view.grid, mode="area")
+        cover = coverage(square, view.grid)
         return F.interpolate(cover / cover.max().clamp(min=1e-12), shape)
 
     def answer(

@@ -52,9 +52,7 @@ def list_chunks(scene: Scene, camera: str, longest: int) -> list[Chunk]:
         Chunk(start, stop, name)
         for name, tracks in scene.tracks.items()
         if camera in tracks
-        for start, stop in pairwise(
-            np.union1d(tracks[camera].known, tracks[camera].visible).tolist()
-        )
+        for start, stop in pairwise(tracks[camera].labelled.tolist())
         if 1 < stop - start <= longest
     )
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from config import CurateConfig
 from formats.images import bounding_box
+from pixels import coverage, image_tensor
 from pretrained.dino import load_vit, normalise
 from pretrained.vggt import load_vggt
 from verify import region_feature
@@ -19,8 +20,7 @@ DENSE_PATCHES = 32  # along the longer side of a frame, where DINO stands in for
 
 def cover(mask: np.ndarray, features: Tensor) -> Tensor:
     """(h, w): the share of each patch of the features that a mask covers."""
-    whole = torch.from_numpy(np.ascontiguousarray(mask))[None, None].float()
-    return F.interpolate(whole, features.shape[1:], mode="area")[0, 0]
+    return coverage(mask, features.shape[1:])[0, 0]
 
 
 class Regions:
@@ -34,7 +34,7 @@ class Regions:
             max(1, round(patches * n / max(photo.shape[:2]))) * patch for n in photo.shape[1::-1]
         ]
         image = np.array(Image.fromarray(photo).resize(size, Image.Resampling.BICUBIC))
-        return torch.from_numpy(image).to(self.device).permute(2, 0, 1) / 255
+        return image_tensor(image, self.device)[0]
 
     def dino_features(self, photo: np.ndarray, patches: int) -> Tensor:
         """(2D, h, w): an early layer, which knows colour and finish, and the last."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from colours import colour_overlap
 from model import pool_object
+from pixels import mask_tensor
 from sharpen import box_of, likely_box, relative
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def resemblance(source: Picture, asked: np.ndarray, target: Picture, logits: Ten
     found = (relative(logits) > 0.5).numpy()
     overlap = colour_overlap(source.photo, asked, target.photo, found)
     z_s, z_t = (
-        pool_object(picture.view.features.cpu(), torch.from_numpy(mask)[None, None].float())
+        pool_object(picture.view.features.cpu(), mask_tensor(mask))
         for picture, mask in ((source, asked), (target, found))
     )
     colours = max(-3, 15 * (overlap - EVEN_COLOURS))  # a sure match survives another white balance

@@ -27,6 +27,11 @@ class Track:
     shape: tuple[int, int] | None = None  # that size, where it may differ from the pictures'
 
     @property
+    def labelled(self) -> np.ndarray:
+        """Also where a mask exists but, as Ego-Exo4D allows, the frame is not listed as known."""
+        return np.union1d(self.known, self.visible)
+
+    @property
     def first(self) -> int:
         return int(min([*self.visible[:1], *self.known[:1]], default=0))
 

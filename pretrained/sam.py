@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from errors import Refusal
 from formats.files import read_json
+from pixels import coverage, image_tensor
 from pretrained.attention import attention
 from pretrained.dino import normalise
 from pretrained.weights import locate, read_safetensors
@@ -63,7 +63,7 @@ def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
 def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tensor:
     """(H, W, 3) uint8 -> (1, 3, size, size). SAM 2 stretches its input to a square."""
     square = np.array(Image.fromarray(photo).resize((size, size), Image.Resampling.BILINEAR))
-    return normalise(torch.from_numpy(square).to(device).permute(2, 0, 1)[None] / 255)
+    return normalise(image_tensor(square, device))
 
 
 class Sam:
@@ -134,7 +134,7 @@ class VideoSam:
         session = Sam2VideoInferenceSession(
             inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
         )
-        cover = F.interpolate(torch.from_numpy(prompt)[None, None].float(), self.size, mode="area")
+        cover = coverage(prompt, self.size)
         session.add_mask_inputs(session.obj_id_to_idx(0), 0, cover > cover.max() / 2)
         session.obj_with_new_inputs.append(0)
         for step, flat in enumerate(frames):

@@ -10,10 +10,10 @@ import augment
 import synthesise
 from config import PairConfig
 from data import Pairs, list_groups
+from elsewhere import with_strangers
 from formats.folders import read_folders
 from formats.images import nearest
 from formats.record import Scene, Split, Track
-from splits import with_strangers
 
 SIZE = 64
 

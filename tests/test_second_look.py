@@ -49,3 +49,14 @@ def test_of_two_objects_that_light_up_the_second_look_keeps_the_right_one(photos
         guess = matcher.look_again(source, asked, target, first, rough=False)
         found = put_back(guess.logits, guess.crop, truth.shape)
         assert likeness[0] > likeness[1] and jaccard(found, truth) > 0.7
+
+
+@torch.no_grad()
+def test_a_sure_match_survives_another_white_balance(photos):
+    matcher, scene = Matcher(MatchConfig(refine=False), Runtime()), read_folders(photos).scenes[0]
+    photo = scene.views["ego"](0)
+    shown = (t["ego"].mask(0) for t in scene.tracks.values() if t["ego"].shows(0))
+    asked, blue = max(shown, key=np.sum), (photo * (0.25, 0.5, 1)).astype(np.uint8)
+    [match] = matcher(matcher.picture(photo), [asked], matcher.picture(blue))
+    assert colour_overlap(photo, asked, blue, asked) < 0.3
+    assert matcher.believes(match) and jaccard(match.mask, asked) > 0.7
