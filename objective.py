@@ -47,7 +47,7 @@ def starting_point(
         return adopt(SHIPPED_CCMP), SHIPPED_CCMP, "the shipped small model"
     if stage == 3 or (stage == 2 and typed.get("probe", True)):
         names = [*STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
-        for folder, settings in training_runs(f"train-ccmp-stage{stage - 1}"):
+        for folder, settings in training_runs("ccmp", stage - 1, typed.get("data", ())):
             same_size = (settings["preset"] == "paper") == (preset == "paper")
             if same_size and all(settings[n] == getattr(wanted, n) for n in names):
                 path = folder / "model.safetensors"

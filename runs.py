@@ -76,12 +76,28 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) and {"settings", "outputs"} <= set(record) else {}
 
 
-def training_runs(name: str, finished: bool = True) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Those in default folders of this name, newest first, with their settings."""
-    for path in sorted(Path("runs").glob(f"{name}*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
+def same_data(settings: dict[str, Any], data: Sequence[Path]) -> bool:
+    """Whether a run's --data is this one, however either is spelled."""
+    return [Path(root).resolve() for root in settings.get("data", [])] == [
+        root.resolve() for root in data
+    ]
+
+
+def training_runs(
+    method: str, stage: int, data: Sequence[Path], finished: bool = True
+) -> list[tuple[Path, dict[str, Any]]]:
+    """Those in runs/, with their settings: first the runs on this data, and the newest first."""
+    found = []
+    for path in sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
         record = read_record(path.parent)
-        if "preset" in record.get("settings", {}) and record.get("finished", False) == finished:
-            yield path.parent, record["settings"]
+        settings, done = record.get("settings", {}), record.get("finished", False)
+        if (settings.get("method"), settings.get("stage"), done) == (
+            method,
+            stage,
+            finished,
+        ):
+            found.append((path.parent, settings))
+    return sorted(found, key=lambda run: not same_data(run[1], data))
 
 
 def lock_folder(folder: Path) -> BaseFileLock:

@@ -42,7 +42,7 @@ from formats.files import atomic, fingerprint, write_json
 from formats.images import write_image
 from objective import Batch, CCMPObjective
 from report import draw_curves
-from runs import open_run, read_record, training_runs
+from runs import open_run, read_record, same_data, training_runs
 from runtime import Runtime, start
 from splits import describe, training_splits, underlying
 from state import TrainingState
@@ -215,12 +215,12 @@ def tunes(flags: TrainFlags, data: DataConfig, out: Path | None) -> bool:
     """Whether this is CCMP's stage 2 on one's own data, with nothing else to go on from."""
     if (flags.method, flags.stage) != ("ccmp", 2) or flags.checkpoint or not flags.probe:
         return False
-    earlier = [*training_runs("train-ccmp-stage1"), *training_runs("train-ccmp-stage2", False)]
+    earlier = training_runs("ccmp", 1, data.data) + training_runs("ccmp", 2, data.data, False)
     records = [settings for _, settings in earlier]
     if out and not (held := read_record(out)).get("finished"):
         records.append(held.get("settings", {}))
-    same = [s for s in records if s.get("data") == [str(root) for root in data.data]]
-    return bool(data.data) and not any(s.get("preset") == "small" for s in same)
+    presets = {settings.get("preset") for settings in records if same_data(settings, data.data)}
+    return bool(data.data) and "small" not in presets
 
 
 def preset_of(flags: TrainFlags, data: DataConfig, typed: Typed) -> tuple[str, Typed]:

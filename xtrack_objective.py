@@ -59,7 +59,7 @@ def starting_point(stage: int, defaults: Typed, typed: Typed) -> tuple[XTrack, P
         return adopt(checkpoint_file(path))
     if stage == 2 and typed.get("probe", True):
         row = vars(wanted) | vars(override(FlowLossConfig(), defaults, typed))
-        for folder, settings in training_runs("train-xtrack-stage1"):
+        for folder, settings in training_runs("xtrack", 1, typed.get("data", ())):
             settings = vars(XTrackConfig()) | settings
             same = all(settings[name] == row[name] for name in ("base", *STRUCTURE))
             if same and all(bool(settings[name]) == bool(row[name]) for name in GROUNDING):

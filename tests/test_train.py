@@ -68,6 +68,16 @@ def test_each_stage_starts_from_the_last_and_changes_only_its_own_weights(tiny, 
     }
 
 
+def test_stage_2_finds_its_own_stage_1_under_any_name_and_spelling(tiny, photos, capsys):
+    shutil.copytree(photos, "rig")
+    short = [flag for flag in tiny if flag not in ("--data", photos)] + ["--steps", 1]
+    run("train", *short, "--data", "rig", "--out", "runs/mine")
+    run("train", *short, "--data", photos)  # newer, but on other data
+    run("train", *short, "--data", Path("rig").resolve(), "--stage", 2)
+    weights = Path("runs/mine/model.safetensors")
+    assert f"preset: small, stage 2\nweights: {weights}" in capsys.readouterr().out
+
+
 def test_the_small_preset_falls_back_on_the_shipped_model_and_the_paper_preset_refuses(
     photos, capsys
 ):
@@ -207,7 +217,8 @@ def test_each_ablation_is_one_flag_that_changes_the_run(tiny, videos):
 def test_an_unfinished_stage_2_keeps_its_preset(out):
     flags, data = TrainFlags(stage=2), DataConfig((Path("rig"),))
     assert train.tunes(flags, data, out)
-    record = {"settings": {"preset": "small", "data": ["rig"]}, "outputs": []}
+    settings = {"method": "ccmp", "stage": 2, "preset": "small", "data": ["rig"]}
+    record = {"settings": settings, "outputs": []}
     write_json((out or Path("runs/train-ccmp-stage2")) / "run.json", record)
     assert not train.tunes(flags, data, out)
     assert train.tunes(flags, DataConfig((Path("another"),)), out)
