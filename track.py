@@ -57,7 +57,8 @@ def track_then_match(
 ) -> None:
     """Match each frame alone. Where the source lacks the object, there is nothing to ask."""
     spread(source, frame, query)
+    photo = min(len(source.frames), len(target.frames)) == 1  # it has no clock to pair frames by
     for there in target.frames:
-        here = source.footage.at(target.footage.times[there])
+        here = frame if photo else source.footage.at(target.footage.times[there])
         asks = here is not None and source.shows(here)
         target[there] = match_frame(matcher, source, here or 0, target, there) if asks else None
