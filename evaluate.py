@@ -112,24 +112,26 @@ def write_submission(path: Path, split: Split, results: list[Result]) -> None:
         print(f"{path} answers {len(blanks)} queries of skipped takes with empty masks")
 
 
-def finish(out: Path, split: Split, results: list[Result], pictures: bool) -> None:
-    summary = summarise(split, results)
+def finish(out: Path, split: Split, results: list[Result], above: float, pictures: bool) -> None:
+    """above: the confidence beyond which an answer says "visible"."""
+    summary = summarise(split, results, above)
     write_json(out / "metrics.json", summary)
     draw_report(out / "report.png", split, summary, results, pictures)
     print(table(summary))
-    for name, why in list(split.skipped.items())[:5]:
-        print(f"skipped {name} ({why})")
     print(f"wrote {out / 'metrics.json'} and {out / 'report.png'}")
 
 
-def score_file(path: Path, split: Split, output: OutputConfig, truth: Path | None) -> None:
+def score_file(path: Path, split: Split, typed: Typed) -> None:
     if split.layout != "egoexo":
         raise Refusal("--score takes Ego-Exo4D submissions; give --truth or Ego-Exo4D as --data")
     content, scenes = read_json(path), split.scenes + split.unread  # no video is needed here
     ways = submission.check(content, scenes)
-    with open_run(
-        output, "evaluate-score", {"score": fingerprint(path)}, OUTPUTS[:2], [path, truth]
-    ) as out:
+    output, above = override(OutputConfig(), typed), override(MatchConfig(), typed).visible_above
+    settings, inputs = (
+        {"score": fingerprint(path), "visible_above": above},
+        [path, typed.get("truth")],
+    )
+    with open_run(output, "evaluate-score", settings, OUTPUTS[:2], inputs) as out:
         results = [
             judge(scene, q, masks, *submission.answer(content, q))
             for scene in tqdm(scenes, unit="take", disable=None)
@@ -137,7 +139,7 @@ def score_file(path: Path, split: Split, output: OutputConfig, truth: Path | Non
             for q in queries
             if direction(q.source, q.target) in ways
         ]
-        finish(out, split, results, pictures=False)
+        finish(out, split, results, above, pictures=False)
 
 
 def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
@@ -150,6 +152,8 @@ def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
         if flags.elsewhere:
             raise Refusal("--elsewhere is for photos; leave it out, or add --method ccmp")
         check_tasks(split, flags.objects)
+    elif flags.objects:
+        raise Refusal("--objects is for the video methods; leave it out")
     elif not any(scene.queries() for scene in split.scenes):
         raise Refusal(
             f"{describe(split)} has no object to look for in a second view; check its masks"
@@ -186,7 +190,7 @@ def evaluate(flags: EvaluateFlags, split: Split, typed: Typed, runtime: Runtime)
                     write_submission(out / "submission.json", split, results)
                 if flags.save_masks:
                     save_masks(out / "masks", results)
-                finish(out, split, results, pictures=True)
+                finish(out, split, results, cfg.visible_above, pictures=True)
     if runtime.rank == 0:
         remove(out / "progress")
 
@@ -205,8 +209,12 @@ def main() -> None:
             override(DataConfig(), typed), flags.split, bool(set(flags.method) - {"ccmp"})
         )
     )
+    if flags.split in ("train", "val") and split.layout == "folders":
+        raise Refusal(
+            "only benchmarks have splits; give --data a folder of just the scenes to score"
+        )
     if flags.score:
-        return score_file(flags.score, split, override(OutputConfig(), typed), flags.truth)
+        return score_file(flags.score, split, typed)
     with start(override(DeviceConfig(), typed)) as runtime:
         evaluate(flags, split, typed, runtime)
 

@@ -33,8 +33,12 @@ def tasks_of(split: Split, scene: Scene, objects: int | None) -> list[Task]:
 
 
 def check_tasks(split: Split, objects: int | None) -> None:
+    """Refuses data with no video to score, and lists any photos among videos as skipped."""
     if not any(tasks_of(split, scene, objects) for scene in split.scenes):
         raise Refusal(f"{split.name} has no object labelled in two frames; use --method ccmp")
+    for scene in split.scenes if split.layout == "folders" else ():
+        if scene.queries() and not tasks_of(split, scene, None):
+            split.skipped[scene.name] = "photos: --method ccmp scores them"
 
 
 def attempt(

@@ -53,8 +53,8 @@ class Matcher:
     ) -> None:
         """as_published: lose the small queries that the release loses, to reproduce its scores."""
         self.cfg, self.ttt_flags, self.as_published = cfg, ttt_flags or {}, as_published
-        if not cfg.ttt and any(name.startswith("ttt_") for name in self.ttt_flags):
-            raise Refusal("the --ttt-... flags act only with --ttt; add it")
+        if not cfg.ttt and (idle := vars(TTTConfig()).keys() & self.ttt_flags):
+            raise Refusal(f"--{min(idle).replace('_', '-')} acts only with --ttt; add it")
         self.checkpoint = cfg.checkpoint or SHIPPED_CCMP
         model = load_ccmp(self.checkpoint, cfg.backbone).to(runtime.device).requires_grad_(False)
         self.model = resized(model, cfg.size or model.cfg.size)

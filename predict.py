@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from commands import PredictFlags
-from config import DeviceConfig, MatchConfig, OutputConfig, SamplerConfig
+from config import DeviceConfig, MatchConfig, OutputConfig, SamplerConfig, TTTConfig
 from errors import Refusal, run_script
 from flags import override, parse
 from formats.files import fingerprint, write_json
@@ -153,6 +153,7 @@ def main() -> None:
             work = partial(predict_videos, tracker, method, videos, flags.frame, query)
         inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]
         settings = vars(flags) | vars(cfg) | vars(override(SamplerConfig(), typed))
+        settings |= {name: typed.get(name) for name in vars(TTTConfig())}
         settings |= {"inputs": fingerprint(*inputs)}
         with open_run(
             override(OutputConfig(), typed), f"predict-{method}", settings, outputs, inputs

@@ -88,15 +88,16 @@ def means_by(labelled: Iterable[tuple[str, Result]]) -> dict[str, Any]:
             key: mean([getattr(score, key) for score, _ in group]) for key in ("iou", "le", "ca")
         }
         | {
-            "visible_recall": mean([confidence > 0.5 for _, confidence in group]),
+            "visible_recall": mean([found for _, found in group]),
             "queries": len(group),
         }
         for label, group in sorted(groups.items())
     }
 
 
-def summarise(split: Split, results: list[Result]) -> dict[str, Any]:
-    """metrics.json. Every figure is a plain mean over queries."""
+def summarise(split: Split, results: list[Result], above: float = 0.5) -> dict[str, Any]:
+    """metrics.json. Every figure is a plain mean over queries. The benchmark's `above` is 0.5."""
+    results = [r._replace(confidence=float(r.confidence > above)) for r in results]
     scenes = {scene.name: scene for scene in split.scenes + split.unread}
     expected = [
         direction(q.source, q.target)
@@ -149,6 +150,11 @@ def coverage(figures: dict[str, Any], noun: str) -> str:
     )
 
 
+def skipped_lines(summary: dict[str, Any]) -> list[str]:
+    """The first few; metrics.json has them all."""
+    return [f"skipped {name} ({why})" for name, why in summary["skipped"].items()][:5]
+
+
 def table(summary: dict[str, Any]) -> str:
     columns = {"iou": "IoU", "le": "LE", "ca": "CA", "va": "VA", "cumulative_iou": "cum. IoU"}
     lines = [f"split: {summary['split']}", " " * 8 + "".join(f"{c:>9}" for c in columns.values())]
@@ -165,4 +171,6 @@ def table(summary: dict[str, Any]) -> str:
             lines.append(
                 f"IoU by {title}: " + ", ".join(f"{k} {v['iou']:.2f}" for k, v in groups.items())
             )
-    return "\n".join(lines)
+    if (row := summary["all"])["va"] is not None and row["queries"] == row["visible_queries"]:
+        lines.append('No object is absent in this data, so VA is only the recall of "visible".')
+    return "\n".join(lines + skipped_lines(summary))

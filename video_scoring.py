@@ -11,7 +11,7 @@ from footage import KEPT, Masklet
 from formats.images import nearest
 from formats.record import Scene, Split, Track, direction
 from formats.submission import DIRECTIONS
-from scoring import at_scoring_size, coverage, mean, number
+from scoring import at_scoring_size, coverage, mean, number, skipped_lines
 
 THRESHOLDS = (0.1, 0.3, 0.5, 0.7)  # the p of R@p
 ENOUGH = 0.001  # of the picture: the size from which CCMP reports working (its Figure 4)
@@ -200,4 +200,4 @@ def track_table(summary: dict[str, Any]) -> str:
             if row["tracks"]:
                 numbers = "".join(number(row[key]) for key in columns)
                 lines.append(f"{method:19}{name:11}{numbers}{row['tracks']:9}")
-    return "\n".join(lines)
+    return "\n".join(lines + skipped_lines(summary))

@@ -149,6 +149,20 @@ def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos
     assert iou(mask, read_ids(path) > 0) > 0.995
 
 
+@pytest.mark.parametrize("flags", ["--split val", "--objects 1", "--cycle-dice 5"])
+def test_evaluate_refuses_a_flag_that_would_change_nothing(photos, flags):
+    with pytest.raises(Refusal, match="splits|video methods|only with --ttt"):
+        run("evaluate", "--data", photos, *flags.split())
+
+
+def test_the_threshold_of_visible_reaches_the_scores(photos):
+    flags = ["--data", photos / "scene-0-0000", "--size", 112, "--no-refine", "--no-second-look"]
+    for above in (0, 1):
+        run("evaluate", *flags, "--visible-above", above, "--out", above)
+        sizes = json.loads(Path(f"{above}/metrics.json").read_text())["all"]["by_size"]
+        assert {row["visible_recall"] for row in sizes.values()} == {1 - above}
+
+
 def test_explain_draws_a_cycle_that_comes_home(monkeypatch):
     import explain_ccmp
 

@@ -95,6 +95,12 @@ def test_the_baselines_fail_as_the_paper_says():
     assert follow("match-then-track", "..2222", "AAAA..", 3) == ["..AAAA", "AAAA.."]
 
 
+@pytest.mark.parametrize("method", ROUTES)
+def test_either_side_may_be_a_photo(method):
+    assert follow(method, "A", "AAA.AA") == ["A", "AAA.AA"]
+    assert follow(method, "..AA", "A", 2) == ["..AA", "A"]
+
+
 def test_frames_are_paired_by_time():
     clip = Scripted("....")
     clip.times = 2 + np.arange(4) / 10
@@ -241,12 +247,13 @@ def test_one_command_compares_the_methods(videos, capsys):
     assert summary["ego-exo"]["j"] == pytest.approx(np.mean(js))
 
 
-def test_evaluation_takes_views_of_different_lengths():
+def test_evaluation_takes_views_of_different_lengths_and_names_the_photos_it_skips(photos, capsys):
     clip = Video(USER_FILES / "videos/hevc.mp4")
     for view, length in (("ego", 3), ("exo", 2)):
         for i in range(length):
             write_image(Path(f"scene/views/{view}/{i}.png"), clip[i])
             write_image(Path(f"scene/masks/{view}/{i}.png"), box_in(i, 320, 192))
-    run("evaluate", "--data", "scene", "--size", 224, "--out", "out")
+    run("evaluate", "--data", "scene", "--data", photos, "--size", 224, "--out", "out")
     summary = json.loads(Path("out/metrics.json").read_text())
     assert summary["tracks"] == 2 and summary["methods"]["joint"]["all"]["j"] > 0.8
+    assert summary["partial"] and "skipped scene-0-0000 (photos" in capsys.readouterr().out
