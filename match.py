@@ -15,6 +15,7 @@ from checkpoint import load_ccmp, resized
 from config import SHIPPED_CCMP, TTT_PRESETS, MatchConfig, TTTConfig
 from errors import Refusal
 from flags import Typed, override
+from metrics import jaccard
 from model import Pair, View
 from pixels import coverage, image_tensor, mask_tensor
 from pretrained.sam import load_image_sam
@@ -122,6 +123,11 @@ class Matcher:
         logits, visibility = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
         return list(map(Guess, logits[:, 0], visibility.tolist()))
 
+    def comes_home(self, source: Picture, asked: np.ndarray, target: Picture, guess: Guess) -> bool:
+        """Whether the answer, asked back of the source, gives most of the query again."""
+        [back] = self.answer(target, [guess.logits.numpy() > 0], source)
+        return jaccard(asked, put_back(back.logits, WHOLE, asked.shape)) > 0.5
+
     def look_again(
         self, source: Picture, asked: np.ndarray, target: Picture, first: Guess, rough: bool
     ) -> Guess:
@@ -165,13 +171,13 @@ class Matcher:
         ttt = override(TTTConfig(), TTT_PRESETS.get(task, {}), self.ttt_flags)
         checks = self.model.cfg.cue and self.cfg.second_look and not self.model.cfg.letterbox
         with self.runtime.autocast():
-            answers = [self.answer(source, masks, target, ttt if self.cfg.ttt else None)]
-            if self.cfg.ttt and checks:  # adapting can entrench a look-alike, so both compete
-                answers.append(self.answer(source, masks, target))
-            for asked, *guesses in zip(masks, *answers, strict=True):
+            guesses = self.answer(source, masks, target, ttt if self.cfg.ttt else None)
+            for asked, guess in zip(masks, guesses, strict=True):
+                if checks and self.cfg.ttt and not self.comes_home(source, asked, target, guess):
+                    [guess] = self.answer(source, [asked], target)  # adapting had nothing to go by
                 if checks:
-                    guesses = [self.look_again(source, asked, target, g, rough) for g in guesses]
-                logits, visibility, crop, likeness = max(guesses, key=lambda g: g.likeness)
+                    guess = self.look_again(source, asked, target, guess, rough)
+                logits, visibility, crop, likeness = guess
                 if self.model.cfg.letterbox:
                     logits = torch.from_numpy(unletterbox(logits.numpy(), *shape))
                 if self.sam and not rough:

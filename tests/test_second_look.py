@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from config import MatchConfig
 from formats.folders import read_folders
 from match import Guess, Matcher
 from metrics import jaccard
+from model import Prediction
 from runtime import Runtime
 from second_look import PIECES, places, resemblance
 from sharpen import box_of, put_back
@@ -60,3 +63,20 @@ def test_a_sure_match_survives_another_white_balance(photos):
     [match] = matcher(matcher.picture(photo), [asked], matcher.picture(blue))
     assert colour_overlap(photo, asked, blue, asked) < 0.3
     assert matcher.believes(match) and jaccard(match.mask, asked) > 0.7
+
+
+@torch.no_grad()
+def test_an_adapted_answer_is_kept_only_if_it_comes_home(photos, monkeypatch):
+    cfg, scene = MatchConfig(refine=False), read_folders(photos).scenes[0]
+    plain, adapting = Matcher(cfg, Runtime()), Matcher(replace(cfg, ttt=True), Runtime())
+    source, target = (plain.picture(scene.views[view](0)) for view in ("ego", "exo"))
+    tracks = [t for t in scene.tracks.values() if t["ego"].shows(0) and t["exo"].shows(0)][:2]
+    asked = [tracks[0]["ego"].mask(0)]
+    [unadapted] = plain(source, asked, target)
+    for track, kept in zip(tracks, (True, False), strict=True):
+        logits = plain.query(track["exo"].mask(0), target.view) * 20 - 10
+        doubtful = Prediction(logits, torch.tensor([-99.0]))  # its confidence tells it apart
+        monkeypatch.setattr("match.predict_with_ttt", lambda *_, answer=doubtful: answer)
+        [match] = adapting(source, asked, target)
+        assert match.confidence == pytest.approx(0 if kept else unadapted.confidence, abs=1e-6)
+    assert unadapted.confidence > 0.5
