@@ -122,6 +122,7 @@ def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
         return gradient
 
     ours = partial(update, flags.micro_batch or runtime.pairs_at_once(), flags.recompute)
+    ours()  # makes Adam's moments. Memory grows again in the next update, which is the warm-up
     return Row(partial(update, 2, False), ours)
 
 
