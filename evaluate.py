@@ -2,7 +2,7 @@
 
 python evaluate.py [--ttt] [--data DIR] [--checkpoint FILE]
 torchrun --nproc_per_node=8 evaluate.py --ttt --data EGOEXO --checkpoint best_test_miou.pth
-python evaluate.py --method joint --method match-then-track --method track-then-match
+python evaluate.py --objects 1 --method joint --method match-then-track --method track-then-match
 python evaluate.py --score submission.json --truth correspondence-gt.json
 
 A killed run resumes when the same command is typed again, on any number of processes.
