@@ -51,16 +51,19 @@ def test_a_new_backbone(fork, photos):
     config = transformers.ViTConfig(
         hidden_size=32, num_hidden_layers=3, num_attention_heads=2, image_size=64
     )
-    vit, image = randomised(transformers.ViTModel(config)), torch.randn(1, 3, 64, 64)
+    vit, image = (
+        randomised(transformers.ViTForImageClassification(config)),
+        torch.randn(1, 3, 64, 64),
+    )
     vit.save_pretrained("MY-VIT")
-    torch.save((image, vit(image).last_hidden_state[:, 1:].detach()), "expected.pt")
+    torch.save((image, vit.vit(image).last_hidden_state[:, 1:].detach()), "expected.pt")
     check = (
         f"import sys, torch; sys.path.insert(0, {str(fork)!r}); from pretrained import dino;"
         "x, y = torch.load('expected.pt', weights_only=True);"
         "assert (dino.load_vit('MY-VIT')(x).flatten(2).mT - y).abs().max() < 1e-4"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
-    typed(fork, "train.py --backbone", *QUICK.split(), "--data", photos)
+    typed(fork, "train.py --backbone", *QUICK.split(), "--data", photos, "--backbone", "MY-VIT")
 
 
 def test_a_new_dataset(fork, photos, tiny_dino):
