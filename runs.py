@@ -91,11 +91,7 @@ def training_runs(
     for path in sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
         record = read_record(path.parent)
         settings, done = record.get("settings", {}), record.get("finished", False)
-        if (settings.get("method"), settings.get("stage"), done) == (
-            method,
-            stage,
-            finished,
-        ):
+        if (settings.get("method"), settings.get("stage"), done) == (method, stage, finished):
             found.append((path.parent, settings))
     return sorted(found, key=lambda run: not same_data(run[1], data))
 

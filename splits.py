@@ -60,8 +60,7 @@ def usable(split: Split, root: Path) -> Split:
 
 
 def hold_out(split: Split) -> tuple[Split, Split]:
-    """A tenth of the scenes, at least one, chosen by a hash of their names."""
-
+    """About a tenth of the scenes, at least one, chosen by a hash of their names."""
     draws = [int(hashlib.sha256(s.recording.encode()).hexdigest(), 16) for s in split.scenes]
     held = {d for d in draws if d % 10 == 0}
     if not held or held == set(draws):
@@ -72,7 +71,7 @@ def hold_out(split: Split) -> tuple[Split, Split]:
         [s for s, d in zip(split.scenes, draws, strict=True) if (d in held) == side]
         for side in (False, True)
     )
-    return replace(split, scenes=train), Split(f"a tenth of {split.name}", split.layout, val)
+    return replace(split, scenes=train), Split(f"part of {split.name}", split.layout, val)
 
 
 def rendered(name: str) -> Split:
