@@ -22,7 +22,7 @@ from flags import override, parse
 from formats.files import write_json
 from runs import open_run
 from runtime import start
-from stopwatch import compare
+from stopwatch import clean_slate, compare
 
 ROWS = {
     "ttt": ttt_row,
@@ -44,6 +44,7 @@ def main() -> None:
     ):
         print(f"weights: random, at the papers' sizes; SAM 2's are real\ndevice: {runtime}")
         for name in flags.only or ROWS:
+            clean_slate()
             results[name] = compare(name, ROWS[name](flags, runtime), flags.repeats, runtime)
             figures = (f"{key} {value:.3g}" for key, value in results[name].items() if value)
             print(f"{name}: {', '.join(figures)}", flush=True)

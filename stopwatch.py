@@ -1,5 +1,8 @@
 """Time two ways to one result, check that they agree, and count what ours costs."""
 
+import ctypes
+import gc
+import platform
 import re
 import time
 from collections.abc import Callable
@@ -22,6 +25,14 @@ class Row(NamedTuple):
     scale_up: Callable[[float, float], float] | None = None
     # Where the two are not meant to be equal: figures that show ours to be as good.
     judge: Callable[[], dict[str, float]] | None = None
+
+
+def clean_slate() -> None:
+    """Give back what earlier rows held, or it would count towards the next one's peak."""
+    torch.compiler.reset()
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_gigabytes(runtime: Runtime) -> float | None:
