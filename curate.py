@@ -3,71 +3,253 @@
 python curate.py --data DIR --out LABELS            then give LABELS to train.py as its --data
 python curate.py --out LABELS --drop SCENE/OBJECT   reject a track; --redo makes it again
 
-propagate.py carries the masks between anchors, and verify.py decides which to trust. A killed run
-resumes when the same command is typed again, on any number of processes.
+An anchor is a labelled frame, and a chunk is the frames between two anchors. SAM 2 carries each
+anchor's mask through the chunk, so each frame has two candidates: 0 forwards and 1 backwards.
+Where they agree, the frame is kept. Elsewhere a geometric check against the exo view and a semantic
+check against the anchors choose one, or discard the frame.
+
+A killed run resumes when the same command is typed again, on any number of processes.
 """
 
-import commands
+from common.startup import relax_gc
 
-if __name__ == "__main__":  # before torch loads
-    commands.check(__doc__, commands.CURATE)
+if __name__ == "__main__":
+    relax_gc()  # before torch loads
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
-from commands import CurateFlags
-from config import CURATE_PRESETS, CurateConfig, DeviceConfig, OutputConfig, VerifyConfig
-from curation_report import report
-from errors import Refusal, run_script
-from flags import Typed, override, parse
-from footage import Masklet
+from common.errors import UserError, run_script
+from common.flags import Overrides, flag, override, parse
+from common.masks import jaccard, refit
+from common.pixels import coverage
+from common.runs import OutputConfig, open_run, read_record
+from common.runtime import DeviceConfig, Runtime, start
 from formats import labels, rle
-from formats.files import file_name, read_json, remove
-from formats.folders import read_folders
-from formats.images import write_image
-from formats.labels import Journal, KeptMasks, Label, Line, read_lines, track_path
-from formats.record import Scene, Split, is_ego
-from propagate import Chunk, Examiner, Reference, list_chunks
-from runs import open_run, read_record
-from runtime import Runtime, start
-from splits import describe, read_split, recognise
-from verify import Evidence, chunk_agreement, decide
-
-OUTPUTS = [labels.MANIFEST, "labels", "masks", "report.json", "report.png"]
+from formats.footage import Masklet
+from formats.labels import Journal, KeptMasks, Label, Line, Verdict, track_path
+from formats.record import Scene, Track, is_ego
+from formats.splits import describe, read_videos, recognise
+from pretrained.dino import DINOV3_VIT
+from pretrained.features import FeatureExtractor
+from pretrained.sam_video import READ_BACK, SamFootage, VideoSam
+from scoring.curation_report import earlier_failures, report
+from small.presets import SMALL_CURATION
 
 
-def to_line(
-    chunk: Chunk, passes: list[Masklet], evidence: list[Evidence], checks: VerifyConfig
-) -> Line:
-    def short(*scores: float | None) -> list[float | None]:
-        return [score and round(score, 3) for score in scores]
+@dataclass(frozen=True)
+class CurateConfig:
+    """Curation's networks (XTrack Sec. 5)"""
 
-    rows = []
-    for frame, seen, (verdict, chosen) in zip(
-        chunk.frames, evidence, decide(evidence, checks), strict=True
-    ):
-        mask = None if chosen is None else passes[chosen].found.get(frame)
-        [agreement], counts = short(seen.agreement), mask["counts"] if mask else None
-        scores = short(*seen.geometric), short(*seen.semantic)
-        rows.append(Label(frame, verdict, agreement, *scores, counts))
-    overall = round(chunk_agreement([seen.agreement for seen in evidence]), 3)
-    return Line(chunk.start, chunk.stop, overall, [*passes[0].footage.shape], rows)
+    sam: str = flag("facebook/sam2.1-hiera-large", "SAM 2, by hub name or path")
+    size: int = flag(1024, "SAM 2's input size; a multiple of 256", least=256, most=2048)
+    memories: int = flag(7, "frames that SAM 2 remembers", least=2, most=7)
+    vggt: str = flag("facebook/VGGT-1B", "non-commercial weights; 'none' uses --dino in its place")
+    vggt_layer: int = flag(-1, "whose features to compare; the paper omits it", least=-24, most=23)
+    dino: str = flag(DINOV3_VIT, "the ViT of the semantic check")
+    longest: int = flag(300, "anchors more frames apart are left as they are", least=2, most=599)
 
 
-def exo_reference(seen: dict[tuple[str, str], KeptMasks]) -> Reference:
-    """seen: by exo camera and object."""
+@dataclass(frozen=True)
+class VerifyConfig:
+    """Curation's checks; the paper gives no thresholds, and `crossview calibrate` measures them"""
 
-    def reference(name: str, frame: int) -> tuple[str, np.ndarray] | None:
-        for (camera, other), masks in seen.items():
-            if other == name and (mask := masks(frame)):
-                return camera, rle.decode(mask)
-        return None
+    agree_above: float = flag(0.7, "IoU of the two passes from which a chunk is reliable", most=1)
+    geometric: bool = flag(True, "check a doubtful ego mask against the exo view")
+    geometric_above: float = flag(0.3, "the score that it needs there", most=1)
+    semantic: bool = flag(True, "check a doubtful mask against its anchors")
+    semantic_above: float = flag(0.75, "the cosine that it needs there", most=1)
 
-    return reference
+
+# 1. Bidirectional propagation.
+
+
+class Chunk(NamedTuple):
+    """One object between two anchors."""
+
+    start: int
+    stop: int
+    object: str
+
+    @property
+    def frames(self) -> range:
+        return range(self.start + 1, self.stop)
+
+
+class Anchor(NamedTuple):
+    frame: int
+    mask: np.ndarray
+
+
+def list_chunks(scene: Scene, camera: str, longest: int) -> list[Chunk]:
+    """In the order of time, so that objects with the same anchors meet the same features."""
+    chunks = []
+    for name, tracks in scene.tracks.items():
+        if camera in tracks:
+            for first, last in pairwise(tracks[camera].labelled.tolist()):
+                if 1 < last - first <= longest:
+                    chunks.append(Chunk(first, last, name))
+    return sorted(chunks)
+
+
+def prompt_frames(track: Track, chunk: Chunk) -> list[int | None]:
+    """The frames that prompt the forward and the backward pass. One without the object cannot.
+
+    If neither anchor has it, it may yet pass through between them, so the nearest frame that has it
+    is used.
+    """
+    forward = chunk.start if track.shows(chunk.start) else None
+    backward = chunk.stop if track.shows(chunk.stop) else None
+    if forward is not None or backward is not None or not len(track.visible):
+        return [forward, backward]
+    middle = (chunk.start + chunk.stop) / 2
+    closest = int(track.visible[np.abs(track.visible - middle).argmin()])
+    return [None, closest] if closest > chunk.start else [closest, None]
+
+
+def propagate(footage: SamFootage, anchor: Anchor | None, frames: range, order: range) -> Masklet:
+    """One pass of SAM 2 over `frames`, with a memory of its own. Without an anchor it is empty."""
+    masklet = Masklet(footage, frames)
+    if anchor:
+        masks = footage.follow(anchor.frame, anchor.mask, order)
+        for frame, mask in zip(order, masks, strict=False):
+            masklet[frame] = mask
+    return masklet
+
+
+def both_ways(footage: SamFootage, anchors: list[Anchor | None], frames: range) -> list[Masklet]:
+    forward = propagate(footage, anchors[0], frames, order=frames)
+    backward = propagate(footage, anchors[1], frames, order=frames[::-1])
+    return [forward, backward]
+
+
+# 2. Agreement between the two passes.
+
+
+def frame_agreement(forward: np.ndarray, backward: np.ndarray) -> float | None:
+    """Their IoU, or None where both are empty."""
+    return jaccard(forward, backward) if forward.any() or backward.any() else None
+
+
+def unless_lost(agreements: list[float | None], passes: int) -> list[float | None]:
+    """A chunk that is empty throughout means "not visible" only if exactly one pass was prompted.
+
+    With two, the object is at both anchors, so it was lost, not hidden. With none, nobody looked.
+    """
+    lost = passes != 1 and all(a is None for a in agreements)
+    return [0.0 if lost else a for a in agreements]
+
+
+def chunk_agreement(agreements: list[float | None]) -> float:
+    """The mean IoU. Empty frames are left out, or a long absence would hide a failure."""
+    ious = [a for a in agreements if a is not None]
+    return float(np.mean(ious)) if ious else 1.0
+
+
+def unreliable_frames(agreements: list[float | None], cfg: VerifyConfig) -> list[int]:
+    """The paper's unreliable segments: the places in the chunk at which the passes disagree.
+
+    The paper keeps all of a reliable chunk. We still doubt its frames that agree by less than half,
+    where the candidates cannot both be right.
+    """
+    reliable = chunk_agreement(agreements) >= cfg.agree_above
+    needed = min(0.5, cfg.agree_above) if reliable else cfg.agree_above
+    return [i for i, a in enumerate(agreements) if a is not None and a < needed]
+
+
+# 3. The two checks. Features are (D, h, w), and a cover is a mask's share (h, w) of each patch.
+
+
+def cover_of(mask: np.ndarray, features: Tensor) -> Tensor:
+    return coverage(mask, features.shape[1:])[0, 0]
+
+
+def region_feature(features: Tensor, cover: Tensor) -> Tensor:
+    """Mask-aware average pooling: (D,), of length 1."""
+    pooled = (F.normalize(features, dim=0) * cover).sum((1, 2))
+    return F.normalize(pooled, dim=0)
+
+
+def geometric_score(ego: Tensor, candidate: Tensor, reference: Tensor) -> float:
+    """The mean of a region's similarity to the exo view's, and of the dense map's consistency.
+
+    The paper does not define consistency. Ours is the share of the candidate's patches that are
+    more like the reference than 95% of the picture is, so one lucky patch is not enough.
+    ego: VGGT's features. candidate: a cover. reference: (D,), the exo region's feature.
+    """
+    similarity = region_feature(ego, candidate) @ reference
+    dense = (F.normalize(ego, dim=0) * reference[:, None, None]).sum(0)  # (h, w), cosines
+    outside = dense[candidate == 0]
+    background = outside.quantile(0.95) if len(outside) else -1
+    consistency = ((dense > background) * candidate).sum() / candidate.sum().clamp(min=1e-6)
+    return float(similarity + consistency) / 2
+
+
+def semantic_score(candidate: Tensor, anchors: list[Tensor]) -> float:
+    """The cosine to the more similar of the anchors. All are DINO's region features, (D,)."""
+    return max(float(candidate @ anchor) for anchor in anchors)
+
+
+# 4. The decision.
+
+Scores = tuple[float | None, float | None]  # one for each candidate; None for an empty one
+NO_SCORES: Scores = None, None
+
+
+class Evidence(NamedTuple):
+    """What is known of one frame. Only an unreliable one is scored."""
+
+    agreement: float | None
+    geometric: Scores = NO_SCORES  # also where the exo view is absent, or lacks the object
+    semantic: Scores = NO_SCORES
+
+
+def best_candidate(scores: Scores, above: float) -> int | None:
+    """The one with the higher score, if that passes."""
+    passing = [(score, i) for i, score in enumerate(scores) if score is not None and score > above]
+    return max(passing)[1] if passing else None
+
+
+def choose(frame: Evidence, cfg: VerifyConfig) -> int | None:
+    """An unreliable frame's candidate to keep, or None to discard the frame."""
+    if cfg.geometric and frame.geometric != NO_SCORES:
+        # The exo view chooses, and the anchors may refuse its choice.
+        chosen = best_candidate(frame.geometric, cfg.geometric_above)
+        if chosen is None or not cfg.semantic:
+            return chosen
+        score = frame.semantic[chosen]
+        return chosen if score is not None and score > cfg.semantic_above else None
+    # The paper's fallback: the anchors alone. Without it, nothing can tell the two apart.
+    return best_candidate(frame.semantic, cfg.semantic_above) if cfg.semantic else None
+
+
+def decide(chunk: list[Evidence], cfg: VerifyConfig) -> list[tuple[Verdict, int | None]]:
+    """Each frame's verdict and candidate."""
+    unreliable = unreliable_frames([frame.agreement for frame in chunk], cfg)
+    decisions: list[tuple[Verdict, int | None]] = []
+    for i, frame in enumerate(chunk):
+        if i in unreliable:
+            chosen = choose(frame, cfg)
+            decisions.append(("discarded" if chosen is None else "repaired", chosen))
+        else:
+            from_nearer_anchor = 0 if i < len(chunk) / 2 else 1
+            decisions.append(("kept", from_nearer_anchor))
+    return decisions
+
+
+# The four steps together, with their networks.
+
+ExoMasks = dict[tuple[str, str], KeptMasks]  # what is curated so far, by exo camera and object
 
 
 def exo_first(scene: Scene) -> list[str]:
@@ -75,161 +257,229 @@ def exo_first(scene: Scene) -> list[str]:
     return sorted(scene.views, key=is_ego)
 
 
-def curate_scene(examiner: Examiner, scene: Scene, out: Path, again: bool, bar: tqdm) -> None:
-    """again: replace the tracks that are finished already."""
-    settings = vars(examiner.cfg) | vars(examiner.checks)
-    seen: dict[tuple[str, str], KeptMasks] = {}
+def exo_reference(exo: ExoMasks, name: str, frame: int) -> tuple[str, np.ndarray] | None:
+    """An exo camera that shows this object in this frame, and its mask there."""
+    for (camera, other), masks in exo.items():
+        mask = masks(frame) if other == name else None
+        if mask:
+            return camera, rle.decode(mask)
+    return None
+
+
+def score_each(candidates: list[np.ndarray], score: Callable[[np.ndarray], float]) -> Scores:
+    forward, backward = [score(mask) if mask.any() else None for mask in candidates]
+    return forward, backward
+
+
+class Propagator:
+    def __init__(self, cfg: CurateConfig, checks: VerifyConfig, runtime: Runtime) -> None:
+        self.cfg = cfg
+        self.checks = checks
+        self.runtime = runtime
+        self.sam = VideoSam(cfg.sam, runtime.device, cfg.memories, cfg.size)
+        vggt = cfg.vggt if checks.geometric and cfg.vggt != "none" else None
+        self.features = FeatureExtractor(cfg.dino, vggt, cfg.vggt_layer, runtime.device)
+
+    def appearance(self, photo: np.ndarray, mask: np.ndarray) -> Tensor:
+        features, mask_in_crop = self.features.around(photo, mask)
+        return region_feature(features, cover_of(mask_in_crop, features))
+
+    def examine(
+        self, scene: Scene, camera: str, chunks: list[Chunk], exo: ExoMasks
+    ) -> Iterator[tuple[Chunk, list[Masklet], list[Evidence]]]:
+        """Each chunk of one camera, with its two passes and the evidence on each frame."""
+        read = scene.views[camera]
+        longest = max((len(chunk.frames) for chunk in chunks), default=0)
+        footage = SamFootage(camera, read, np.zeros(0), self.sam, kept=2 * longest + READ_BACK)
+
+        @lru_cache(maxsize=32)  # one pass serves both candidates and every object
+        def both_views(frame: int, exo_camera: str) -> list[Tensor]:
+            return self.features.across(read(frame), scene.views[exo_camera](frame))
+
+        def geometric(name: str, frame: int, candidates: list[np.ndarray]) -> Scores:
+            wanted = self.checks.geometric and is_ego(camera)
+            seen = exo_reference(exo, name, frame) if wanted else None
+            if not seen:
+                return NO_SCORES
+            exo_camera, exo_mask = seen
+            here, there = both_views(frame, exo_camera)
+            reference = region_feature(there, cover_of(exo_mask, there))
+            return score_each(
+                candidates, lambda mask: geometric_score(here, cover_of(mask, here), reference)
+            )
+
+        def semantic(frame: int, candidates: list[np.ndarray], anchors: list[Tensor]) -> Scores:
+            photo = read(frame)
+            return score_each(
+                candidates, lambda mask: semantic_score(self.appearance(photo, mask), anchors)
+            )
+
+        for chunk in chunks:
+            track = scene.tracks[chunk.object][camera]
+            anchors = [
+                None if frame is None else Anchor(frame, refit(track.mask(frame), *footage.shape))
+                for frame in prompt_frames(track, chunk)
+            ]
+            prompted = [anchor for anchor in anchors if anchor]
+            with torch.no_grad(), self.runtime.autocast():
+                forward, backward = both_ways(footage, anchors, chunk.frames)
+
+                agreements = [frame_agreement(forward[i], backward[i]) for i in chunk.frames]
+                agreements = unless_lost(agreements, len(prompted))
+                evidence = [Evidence(agreement) for agreement in agreements]
+
+                unreliable = unreliable_frames(agreements, self.checks)
+                if unreliable:
+                    appearances = [self.appearance(read(a.frame), a.mask) for a in prompted]
+                for i in unreliable:
+                    frame = chunk.frames[i]
+                    candidates = [forward[frame], backward[frame]]
+                    evidence[i] = Evidence(
+                        agreements[i],
+                        geometric(chunk.object, frame, candidates),
+                        semantic(frame, candidates, appearances),
+                    )
+            yield chunk, [forward, backward], evidence
+
+
+def to_line(
+    chunk: Chunk, passes: list[Masklet], evidence: list[Evidence], checks: VerifyConfig
+) -> Line:
+    """A chunk's decisions, as its track's file holds them."""
+
+    def short(score: float | None) -> float | None:
+        return None if score is None else round(score, 3)
+
+    rows = []
+    decisions = decide(evidence, checks)
+    for frame, seen, (verdict, chosen) in zip(chunk.frames, evidence, decisions, strict=True):
+        mask = None if chosen is None else passes[chosen].found.get(frame)
+        geometric = [short(score) for score in seen.geometric]
+        semantic = [short(score) for score in seen.semantic]
+        counts = mask["counts"] if mask else None
+        rows.append(Label(frame, verdict, short(seen.agreement), geometric, semantic, counts))
+    overall = round(chunk_agreement([seen.agreement for seen in evidence]), 3)
+    return Line(chunk.start, chunk.stop, overall, list(passes[0].footage.shape), rows)
+
+
+def curate_scene(propagator: Propagator, scene: Scene, out: Path, again: bool, bar: tqdm) -> None:
+    """Each chunk is written as it is done. again: replace the tracks that are finished already."""
+    settings = vars(propagator.cfg) | vars(propagator.checks)
+    exo: ExoMasks = {}
     for camera in exo_first(scene):
-        chunks = list_chunks(scene, camera, examiner.cfg.longest)
-        paths = {
-            chunk.object: track_path(out, scene.name, camera, chunk.object) for chunk in chunks
-        }
-        heading = {"format": labels.FORMAT, "scene": scene.name, "view": camera}
+        chunks = list_chunks(scene, camera, propagator.cfg.longest)
+        paths = {c.object: track_path(out, scene.name, camera, c.object) for c in chunks}
         journals = {
-            name: Journal(path, heading | {"object": name, "settings": settings})
+            name: Journal(path, labels.heading(scene.name, camera, name, settings))
             for name, path in paths.items()
             if again or not path.exists()
         }
-        left = [
-            c for c in chunks if c.object in journals and c.start not in journals[c.object].done
-        ]
-        bar.update(len(chunks) - len(left))
-        reference = exo_reference(seen if is_ego(camera) else {})
-        for chunk, passes, evidence in examiner.examine(scene, camera, left, reference):
-            journals[chunk.object].add(to_line(chunk, passes, evidence, examiner.checks))
+        unfinished = [chunk for chunk in chunks if chunk.object in journals]
+        to_do = [chunk for chunk in unfinished if chunk.start not in journals[chunk.object].done]
+        bar.update(len(chunks) - len(to_do))
+        for chunk, passes, evidence in propagator.examine(scene, camera, to_do, exo):
+            journals[chunk.object].add(to_line(chunk, passes, evidence, propagator.checks))
             bar.update()
         for journal in journals.values():
             journal.finish()
         if not is_ego(camera):
-            seen |= {(camera, name): labels.look_up(path) for name, path in paths.items()}
+            exo |= {(camera, name): labels.look_up(path) for name, path in paths.items()}
 
 
-def drop(scene: Scene, out: Path) -> None:
-    """A person has rejected these tracks: every frame between their anchors becomes unknown."""
-    for name, camera, _ in scene.each_track():
-        if (path := track_path(out, scene.name, camera, name)).exists():
-            remove(path.with_suffix(".unfinished"))
-            journal = Journal(path, labels.read_heading(path) | {"dropped": True})
-            for line in read_lines(path):
-                gone = [label._replace(verdict="discarded", mask=None) for label in line.labels]
-                journal.add(line._replace(labels=gone))
-            journal.finish()
-
-
-def save_masks(scene: Scene, out: Path) -> None:
-    """Anchors too. A frame kept as "not visible" is black, and an unknown one has no file."""
-    for name, camera, track in scene.each_track():
-        folder = out / "masks" / file_name(scene.name) / file_name(f"{camera}-{name}")
-        remove(folder)
-        empty = np.zeros(track.shape or scene.views[camera](0).shape[:2], bool)
-        for frame in track.labelled.tolist():
-            write_image(
-                folder / f"{frame:05d}.png", track.mask(frame) if track.shows(frame) else empty
-            )
-
-
-def read_input(flags: CurateFlags, longest: int) -> Split:
-    assert flags.data
-    if (kind := recognise(flags.data)) not in ("folders", "download"):
-        raise Refusal(
-            f"{flags.data} holds no videos; give the folder layout or Ego-Exo4D's download"
-        )
-    if kind == "folders":
-        split = read_folders(flags.data, skip_bad=True)
-    else:
-        parts = [read_split(flags.data, s, flags.splits) for s in flags.split or ("train", "val")]
-        scenes = {scene.name: scene for part in parts for scene in part.scenes}
-        skipped = {name: why for part in parts for name, why in part.skipped.items()}
-        split = Split(
-            " and ".join(part.name for part in parts), "egoexo", [*scenes.values()], skipped
-        )
-    if not any(list_chunks(s, camera, longest) for s in split.scenes for camera in s.views):
-        why = next(iter(split.skipped.values()), f"label two frames 2 to {longest} apart")
-        raise Refusal(f"{flags.data} has no frames between anchors to fill in; {why}")
-    return split
-
-
-def named_tracks(split: Split, names: tuple[str, ...]) -> list[Scene]:
-    """The scenes, each with only its objects that are named, as SCENE/OBJECT or by SCENE alone."""
-    every = {f"{scene.name}/{name}" for scene in split.scenes for name in scene.tracks}
-    if unknown := set(names) - every - {scene.name for scene in split.scenes}:
-        raise Refusal(f"there is no track {min(unknown)}; give SCENE/OBJECT, such as {min(every)}")
-    scenes = [
-        replace(
-            s, tracks={k: v for k, v in s.tracks.items() if {s.name, f"{s.name}/{k}"} & {*names}}
-        )
-        for s in split.scenes
-    ]
-    return [scene for scene in scenes if scene.tracks]
+def count_chunks(scenes: list[Scene], longest: int) -> int:
+    return sum(len(list_chunks(s, camera, longest)) for s in scenes for camera in s.views)
 
 
 def curate(
-    examiner: Examiner, scenes: list[Scene], out: Path, again: bool, runtime: Runtime
+    propagator: Propagator, scenes: list[Scene], out: Path, again: bool, runtime: Runtime
 ) -> dict[str, str]:
     """Each rank takes some of the scenes. Returns why any failed."""
-    mine, failed = scenes[runtime.rank :: runtime.world], {}
-    total = sum(
-        len(list_chunks(s, camera, examiner.cfg.longest)) for s in mine for camera in s.views
-    )
-    with tqdm(total=total, unit="chunk", disable=True if runtime.rank else None) as bar:
+    mine = runtime.shard(scenes)
+    failed = {}
+    total = count_chunks(mine, propagator.cfg.longest)
+    with tqdm(total=total, unit="chunk", disable=runtime.hides_bars) as bar:
         for scene in mine:
             try:
-                curate_scene(examiner, scene, out, again, bar)
-            except Refusal as error:
+                curate_scene(propagator, scene, out, again, bar)
+            except UserError as error:
                 tqdm.write(f"skipping the rest of {scene.name}: {error}")
                 failed[scene.name] = f"damaged: {error}"
     return {name: why for part in runtime.gather(failed) for name, why in part.items()}
 
 
-def earlier_flags(typed: Typed) -> Typed:
+# The command.
+
+OUTPUTS = [labels.MANIFEST, "labels", "masks", "report.json", "report.png"]
+CURATE_PRESETS: dict[str, Overrides] = {"paper": {}, "small": SMALL_CURATION}
+
+
+@dataclass(frozen=True)
+class CurateFlags:
+    """What to curate"""
+
+    data: Path | None = flag(None, "videos in the folder layout, or Ego-Exo4D as downloaded")
+    splits: Path | None = flag(None, "the Ego-Exo4D benchmark's split.json")
+    split: tuple[Literal["train", "val", "test"], ...] = flag(
+        (), "of Ego-Exo4D; repeatable (default: train and val)"
+    )
+    preset: Literal["small", "paper"] | None = flag(None, "default: small, or for Ego-Exo4D paper")
+    save_masks: bool = flag(False, "also write each mask that is kept as a PNG")
+    drop: tuple[str, ...] = flag((), "SCENE[/OBJECT] to reject in --out, leaving only its anchors")
+    redo: tuple[str, ...] = flag((), "SCENE[/OBJECT] to make again in --out, with any new settings")
+
+
+def earlier_flags(typed: Overrides) -> Overrides:
     """--drop and --redo amend a run, whose settings they start from."""
     if "out" not in typed or not (typed["out"] / labels.MANIFEST).exists():
-        raise Refusal("--drop and --redo amend curated labels; give their folder as --out")
+        raise UserError("--drop and --redo amend curated labels; give their folder as --out")
     data, splits = labels.read_manifest(typed["out"])
-    settings: dict[str, Any] = read_record(typed["out"]).get("settings", {})
-    if "preset" in typed:
+    settings: Overrides = read_record(typed["out"]).get("settings", {})
+    if "preset" in typed:  # a new preset's networks replace the earlier ones
         settings = {key: settings[key] for key in vars(CurateFlags()) if key in settings}
     return settings | {"data": data, "splits": splits}
 
 
 def main() -> None:
-    typed = parse(__doc__, *commands.CURATE)
-    if amend := "drop" in typed or "redo" in typed:
+    typed = parse(__doc__, CurateFlags, CurateConfig, VerifyConfig, OutputConfig, DeviceConfig)
+    amend = "drop" in typed or "redo" in typed
+    if amend:
         typed = earlier_flags(typed) | typed
-    flags, output = override(CurateFlags(), typed), override(OutputConfig(), typed)
+    flags = override(CurateFlags(), typed)
+    output = override(OutputConfig(), typed)
     if not flags.data:
-        raise Refusal("give --data: videos with masks on some of their frames")
+        raise UserError("give --data: videos with masks on some of their frames")
     if (output.out or Path("runs")).resolve().is_relative_to(flags.data.resolve()):
-        raise Refusal(f"the labels would be written inside {flags.data}; give --out another folder")
+        raise UserError(f"the labels would be written inside {flags.data}; choose another --out")
     preset = flags.preset or ("paper" if recognise(flags.data) == "download" else "small")
-    layers = CURATE_PRESETS[preset], typed
-    cfg, checks = override(CurateConfig(), *layers), override(VerifyConfig(), *layers)
-    split = read_input(flags, cfg.longest)
-    dropped = named_tracks(split, flags.drop)
-    scenes = named_tracks(split, flags.redo) if amend else split.scenes
+    cfg = override(CurateConfig(), CURATE_PRESETS[preset], typed)
+    checks = override(VerifyConfig(), CURATE_PRESETS[preset], typed)
+
+    split = read_videos(flags.data, flags.split or ("train", "val"), flags.splits)
+    if not count_chunks(split.scenes, cfg.longest):
+        why = next(iter(split.skipped.values()), f"label two frames 2 to {cfg.longest} apart")
+        raise UserError(f"{flags.data} has no frames between anchors to fill in; {why}")
+    dropped = labels.named_tracks(split, flags.drop)
+    scenes = labels.named_tracks(split, flags.redo) if amend else split.scenes
 
     with start(override(DeviceConfig(), typed)) as runtime:
-        runtime.say(f"data: {describe(split)}\npreset: {preset}")
-        runtime.say(f"weights: {cfg.sam}, {cfg.dino}, VGGT {cfg.vggt}\ndevice: {runtime}")
-        examiner = Examiner(cfg, checks, runtime) if scenes else None
+        runtime.print0(f"data: {describe(split)}\npreset: {preset}")
+        runtime.print0(f"weights: {cfg.sam}, {cfg.dino}, VGGT {cfg.vggt}\ndevice: {runtime}")
+        propagator = Propagator(cfg, checks, runtime) if scenes else None
         settings = vars(flags) | vars(cfg) | vars(checks) | {"data": flags.data.resolve()}
         with open_run(output, "curate", settings, OUTPUTS, [flags.data], runtime, amend) as out:
-            runtime.say(f"out: {out}")
-            if runtime.rank == 0 and not amend:
+            runtime.print0(f"out: {out}")
+            if runtime.is_main and not amend:
                 labels.write_manifest(out, flags.data, flags.splits)
-            if amend and (out / "report.json").exists():  # what failed before stays on record
-                again = {scene.name for scene in scenes}
-                earlier = read_json(out / "report.json")["skipped"]
-                split.skipped |= {name: why for name, why in earlier.items() if name not in again}
-            if examiner:
-                split.skipped |= curate(examiner, scenes, out, amend, runtime)
-            if runtime.rank == 0:
+            if amend:
+                split.skipped |= earlier_failures(out, scenes)
+            if propagator:
+                split.skipped |= curate(propagator, scenes, out, amend, runtime)
+            if runtime.is_main:
                 for scene in dropped:
-                    drop(scene, out)
+                    labels.drop(scene, out)
                 if flags.save_masks:
                     changed = [s for s in scenes + dropped if s.name not in split.skipped]
-                    for scene in labels.with_labels(replace(split, scenes=changed), out).scenes:
-                        save_masks(scene, out)
+                    labels.write_masks(replace(split, scenes=changed), out)
                 print(report(split, out))
 
 

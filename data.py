@@ -1,87 +1,69 @@
-"""Scenes into training pairs (CCMP Sec. 4.1, "Data Preprocessing").
+"""Scenes into the papers' training examples: CCMP's pairs (its Sec. 4.1), then XTrack's clips.
 
+A scene (formats/record.py) is some cameras, with a track of masks for each object in each.
 Example i is a function of the seed and of i alone. So a run sees the same examples on any number
 of processes, and resumes without remembering anything.
-augment.py and synthesise.py make the pictures, and clips.py XTrack's clips.
 """
 
+import re
 import sys
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
 from torch.utils.data import Dataset
 
-from augment import Pictures, Random, Shot, crop, warp, whole
-from config import PairConfig
-from errors import Refusal, Unreadable
-from formats.images import nearest
-from formats.record import Scene
-from synthesise import look_alike, synthesise
-
-Kind = Literal["synchronous", "relaxed", "same view", "synthetic", "hidden"]
+from common.affine import Pictures, Random, Shot, warp, window
+from common.errors import Unreadable, UserError
+from common.flags import flag
+from common.masks import bounding_box, jaccard, letterbox, nearest
+from common.pixels import channels_first, resize, resized_frames
+from common.runtime import Batch
+from flow import Prompt, XTrackConfig, diptych, make_prompt, view_widths
+from formats.record import Scene, Track
 
 
 class Group(NamedTuple):
-    """The pairs of one kind for one object and two cameras: one for each source frame."""
+    """The examples of one kind for one object and two cameras: one for each source frame."""
 
-    kind: Kind
+    kind: str
     scene: Scene
-    name: str
+    name: str  # of the object
     source: str
     target: str
     frames: np.ndarray
 
-
-def list_groups(scene: Scene, cfg: PairConfig) -> list[Group]:
-    """An object that both cameras always see gives a third each of the paper's three kinds."""
-    groups = []
-    for name, tracks in scene.tracks.items():
-        camera_pairs = list(scene.camera_pairs(name))
-        for source, target in camera_pairs:
-            here, there = tracks[source].visible, tracks[target].visible
-            absent = np.setdiff1d(tracks[target].known, there, assume_unique=True)
-            kinds: dict[Kind, np.ndarray] = {
-                "synchronous": np.intersect1d(here, there, assume_unique=True),
-                "hidden": np.intersect1d(here, absent, assume_unique=True),
-            }
-            if cfg.relaxed and len(there):
-                kinds["relaxed"] = here if len(there) > 1 else here[here != there[0]]
-            groups += [Group(k, scene, name, source, target, frames) for k, frames in kinds.items()]
-        for camera, track in tracks.items():
-            if cfg.same_view and len(track.visible) > 1:
-                groups.append(Group("same view", scene, name, camera, camera, track.visible))
-            if len(scene.views) == 1 and scene.layout == "folders":
-                groups.append(Group("synthetic", scene, name, camera, camera, track.visible))
-    return [group for group in groups if len(group.frames)]
+    def track(self, camera: str) -> Track:
+        return self.scene.tracks[self.name][camera]
 
 
-class Urn:
-    """Draws a group and a source frame, with every pair equally likely."""
+class PairSampler:
+    """Draws a group and a source frame, with every such pair equally likely."""
 
     def __init__(self, groups: list[Group]) -> None:
-        self.groups, self.ends = groups, np.cumsum([len(group.frames) for group in groups])
+        self.groups = groups
+        self.ends = np.cumsum([len(group.frames) for group in groups])
 
     def draw(self, rng: Random) -> tuple[Group, int]:
-        group = self.groups[np.searchsorted(self.ends, rng.integers(self.ends[-1]), side="right")]
+        index = rng.integers(self.ends[-1])
+        group = self.groups[np.searchsorted(self.ends, index, side="right")]
         return group, int(rng.choice(group.frames))
 
 
-def read_shot(group: Group, camera: str, frame: int, present: bool = True) -> Shot:
-    photo, track = group.scene.views[camera](frame), group.scene.tracks[group.name][camera]
-    return Shot(photo, track.mask(frame) if present else np.zeros(photo.shape[:2], bool))
-
-
-class Examples(Dataset[dict[str, Tensor]]):
+class Examples(Dataset[Batch]):
     """An endless stream, with an equal share from each dataset."""
 
     seed: int
 
-    def example(self, rng: Random) -> dict[str, Tensor]:
+    def example(self, rng: Random) -> Batch:
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> Batch:
         rng = np.random.default_rng([self.seed, index])
         for _ in range(10):
             try:
@@ -91,83 +73,357 @@ class Examples(Dataset[dict[str, Tensor]]):
         return self.example(rng)
 
 
+# CCMP's pairs.
+
+
+@dataclass(frozen=True)
+class PairConfig:
+    """CCMP's training pairs (Sec. 4.1)"""
+
+    same_view: bool = flag(True, "include ego-ego and exo-exo pairs (Table 4)")
+    relaxed: bool = flag(True, "include pairs of different instants (Table 4)")
+    absent: float = 0.0  # share of the pairs whose target lacks the object
+    # The release's absent objects are all such cross-scene negatives. The benchmark's are hidden
+    # or out of view in the same scene, so by default half of ours are too.
+    strangers: float = flag(0.5, "share of the absent pairs that span two scenes", most=1)
+    side: int | None = None  # of the training pictures, if not the model's size
+    augment: str = "crop"  # the release's, or "none"
+
+
+def list_groups(scene: Scene, name: str, cfg: PairConfig) -> list[Group]:
+    """An object that both cameras always see gives a third each of the paper's three kinds.
+
+    synchronous: two cameras at one instant. relaxed: two cameras at different instants.
+    same view: one camera at different instants. hidden: synchronous, but the target lacks it.
+    """
+    tracks = scene.tracks[name]
+    groups = []
+    for source, target in scene.camera_pairs(name):
+        in_source = tracks[source].visible
+        in_target = tracks[target].visible
+        not_in_target = np.setdiff1d(tracks[target].known, in_target, assume_unique=True)
+        frames = {
+            "synchronous": np.intersect1d(in_source, in_target, assume_unique=True),
+            "hidden": np.intersect1d(in_source, not_in_target, assume_unique=True),
+        }
+        if cfg.relaxed and len(in_target) > 1:
+            frames["relaxed"] = in_source
+        elif cfg.relaxed and len(in_target) == 1:
+            frames["relaxed"] = in_source[in_source != in_target[0]]
+        groups += [Group(kind, scene, name, source, target, frames[kind]) for kind in frames]
+    for camera, track in tracks.items():
+        if cfg.same_view and len(track.visible) > 1:
+            groups.append(Group("same view", scene, name, camera, camera, track.visible))
+    return groups
+
+
+def read_shot(group: Group, camera: str, frame: int, present: bool = True) -> Shot:
+    photo = group.scene.views[camera](frame)
+    if not present:
+        return Shot(photo, np.zeros(photo.shape[:2], bool))
+    return Shot(photo, group.track(camera).mask(frame))
+
+
+def random_crop(rng: Random, shot: Shot, size: int) -> Pictures:
+    """The release's training input: short side to size + 1, a crop on the object, and a flip."""
+    zoom = (size + 1) / min(shot.photo.shape[:2])
+    return warp(shot, window(rng, shot, zoom, size), size, smooth=False)
+
+
+def whole_picture(shot: Shot, size: int) -> Pictures:
+    """The release's test-time input."""
+    photo = Image.fromarray(letterbox(shot.photo, size))
+    mask = Image.fromarray(letterbox(shot.mask, size)).convert("L")
+    return Pictures(photo, mask)
+
+
 class Pairs(Examples):
     """source, target: (3, S, S). query, mask: (1, S, S), soft. All are uint8."""
 
     def __init__(self, datasets: list[list[Scene]], cfg: PairConfig, size: int, seed: int) -> None:
-        self.cfg, self.size, self.seed = cfg, size, seed
-        self.urns: list[tuple[Urn, Urn]] = []  # where the target shows the object, and where not
+        self.cfg = cfg
+        self.size = size
+        self.seed = seed
+        # For each dataset: the pairs whose target shows the object, and those where it is hidden.
+        self.samplers: list[tuple[PairSampler, PairSampler]] = []
         for scenes in datasets:
-            groups = [group for scene in scenes for group in list_groups(scene, cfg)]
-            if shown := [group for group in groups if group.kind != "hidden"]:
-                self.urns.append((Urn(shown), Urn([g for g in groups if g.kind == "hidden"])))
-        if not self.urns:
-            raise Refusal("the data has no object in two views or frames; check the masks' ids")
+            groups = [g for s in scenes for name in s.tracks for g in self.groups(s, name)]
+            shown = [g for g in groups if len(g.frames) and g.kind != "hidden"]
+            hidden = [g for g in groups if len(g.frames) and g.kind == "hidden"]
+            if shown:
+                self.samplers.append((PairSampler(shown), PairSampler(hidden)))
+        if not self.samplers:
+            raise UserError("the data has no object in two views or frames; check the masks' ids")
 
-    def example(self, rng: Random) -> dict[str, Tensor]:
-        shown, hidden = self.urns[rng.integers(len(self.urns))]
-        present = rng.random() >= self.cfg.absent
-        # The release's absent objects are all in other scenes. The benchmark's are hidden or out of
-        # view in the same scene, so by default half of ours are too.
-        nearby = not present and rng.random() < 1 - self.cfg.strangers
-        group, frame = (hidden if nearby and hidden.groups else shown).draw(rng)
-        if not (self.cfg.strangers or group.kind in ("hidden", "synthetic")):
-            present = True
+    def groups(self, scene: Scene, name: str) -> list[Group]:
+        return list_groups(scene, name, self.cfg)
 
-        if group.kind == "synthetic" or rng.random() < self.cfg.synthetic:
-            source, target = self.synthetic_pair(rng, shown, present)
-        else:
-            source = self.augment(rng, read_shot(group, group.source, frame))
-            if not present and group.kind != "hidden":
-                group, frame, present = self.elsewhere(rng, shown, group, frame)
-            if group.kind in ("relaxed", "same view"):  # any other instant of the whole take
-                frames = group.scene.tracks[group.name][group.target].visible
-                frame = int(rng.choice(frames[frames != frame]))
-            target = self.augment(rng, read_shot(group, group.target, frame, present))
+    @property
+    def has_absences(self) -> bool:
+        return self.cfg.strangers > 0 or any(hidden.groups for _, hidden in self.samplers)
 
-        (source_image, query), (target_image, mask) = (map(to_tensor, p) for p in (source, target))
-        mask = mask * query.any()  # a query lost in the resize asks for nothing
-        return {"source": source_image, "query": query, "target": target_image, "mask": mask}
+    def can_be_absent(self, group: Group) -> bool:
+        return self.cfg.strangers > 0 or group.kind == "hidden"
+
+    def example(self, rng: Random) -> Batch:
+        shown, hidden = self.samplers[rng.integers(len(self.samplers))]
+        absent = rng.random() < self.cfg.absent
+        in_same_scene = absent and rng.random() < 1 - self.cfg.strangers
+        sampler = hidden if in_same_scene and hidden.groups else shown
+        group, frame = sampler.draw(rng)
+        present = not (absent and self.can_be_absent(group))
+
+        source, target = self.read_pair(rng, shown, group, frame, present)
+        query = channels_first(source.mask)
+        return {
+            "source": channels_first(source.photo),
+            "query": query,
+            "target": channels_first(target.photo),
+            "mask": channels_first(target.mask) * query.any(),  # a lost query asks for nothing
+        }
+
+    def read_pair(
+        self, rng: Random, shown: PairSampler, group: Group, frame: int, present: bool
+    ) -> tuple[Pictures, Pictures]:
+        source = self.augment(rng, read_shot(group, group.source, frame))
+        if not present and group.kind != "hidden":
+            other = other_scene(rng, shown, group)
+            if other:
+                group, frame = other
+            else:
+                present = True
+        if group.kind in ("relaxed", "same view"):  # any other instant of the whole take
+            frames = group.track(group.target).visible
+            frame = int(rng.choice(frames[frames != frame]))
+        target = self.augment(rng, read_shot(group, group.target, frame, present))
+        return source, target
 
     def augment(self, rng: Random, shot: Shot) -> Pictures:
         if self.cfg.augment == "none":
-            return whole(shot, self.size)
-        return (crop if self.cfg.augment == "crop" else warp)(rng, shot, self.size)
-
-    def elsewhere(self, rng: Random, urn: Urn, group: Group, frame: int) -> tuple[Group, int, bool]:
-        """A pair of another scene, which lacks the object. Failing that, the pair as it was."""
-        for _ in range(20):
-            other, other_frame = urn.draw(rng)
-            # Only Ego-Exo4D's names mean the same thing in two scenes.
-            namesake = other.scene.layout == "egoexo" and group.name in other.scene.tracks
-            if other.scene.recording != group.scene.recording and not namesake:
-                return other, other_frame, False
-        return group, frame, True
-
-    def synthetic_pair(self, rng: Random, urn: Urn, present: bool) -> tuple[Pictures, Pictures]:
-        shot, scene = self.sizeable_shot(rng, urn)
-        props = [self.sizeable_shot(rng, urn, avoid=scene)[0] for _ in range(2)]
-        return synthesise(rng, shot, props, self.size, present)
-
-    def sizeable_shot(
-        self, rng: Random, urn: Urn, avoid: Scene | None = None
-    ) -> tuple[Shot, Scene]:
-        """Prefers large objects: a few pixels, enlarged, look like nothing."""
-        for _ in range(12):
-            group, frame = urn.draw(rng)
-            mask = group.scene.tracks[group.name][group.source].mask(frame)
-            if (
-                group.scene is not avoid
-                and np.count_nonzero(mask) / mask.size > 0.03 * rng.random()
-            ):
-                break
-        photo = group.scene.views[group.source](frame)
-        shot = Shot(photo, nearest(mask, *photo.shape[:2]))
-        if group.scene is avoid:  # the only scene: its own colours would put a second copy in view
-            shot = look_alike(rng, shot)
-        return shot, group.scene
+            return whole_picture(shot, self.size)
+        return random_crop(rng, shot, self.size)
 
 
-def to_tensor(image: object) -> Tensor:
-    """(H, W) or (H, W, C) pixels -> (C, H, W)."""
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+def other_scene(rng: Random, sampler: PairSampler, group: Group) -> tuple[Group, int] | None:
+    """A cross-scene negative: a pair from a scene that lacks this group's object."""
+    for _ in range(20):
+        other, frame = sampler.draw(rng)
+        has_namesake = other.scene.shares_names and group.name in other.scene.tracks
+        if other.scene.recording != group.scene.recording and not has_namesake:
+            return other, frame
+    return None
+
+
+# XTrack's clips.
+
+
+@dataclass(frozen=True)
+class ClipConfig:
+    """XTrack's training clips; the paper gives none of these shares"""
+
+    at_start: float = flag(0.5, "share at t = 0, the only time that hides the answer", most=1)
+    second_pass: float = flag(1.0, "share of those that get a negative and the cycle", most=1)
+    rough_prompts: float = 0.4  # share of the queries that are coarse or a box
+    crop_dropout: float = 0.2  # share of the local crops that are left out
+    query_dropout: float = 0.1  # share without any query, for classifier-free guidance
+    jumps: float = 0.1  # share whose first frame is from another time
+
+
+def coarse_prompt(mask: np.ndarray, cells: int = 6) -> np.ndarray:
+    """The mask, shrunk until the object is a few cells across, and enlarged again (appendix)."""
+    height, width = mask.shape
+    x0, y0, x1, y1 = bounding_box(mask) or (0, 0, 1, 1)
+    cell = max(1, max(x1 - x0, y1 - y0) // cells)  # in pixels
+    small = resize(mask, max(1, width // cell), max(1, height // cell))[..., 0]
+    soft = resize(small, width, height)[..., 0]
+    return soft > soft.max() // 2
+
+
+def box_prompt(mask: np.ndarray) -> np.ndarray:
+    """The mask's bounding box, filled (appendix)."""
+    x0, y0, x1, y1 = bounding_box(mask) or (0, 0, 0, 0)
+    box = np.zeros_like(mask)
+    box[y0:y1, x0:x1] = True
+    return box
+
+
+def list_starts(scene: Scene) -> list[Group]:
+    """A clip can start wherever the source shows the object and the target is labelled."""
+    groups = []
+    for name, tracks in scene.tracks.items():
+        for source, target in scene.camera_pairs(name):
+            frames = np.intersect1d(tracks[source].visible, tracks[target].known)
+            if len(frames):
+                groups.append(Group("synchronous", scene, name, source, target, frames))
+    return groups
+
+
+def category(name: str) -> str:
+    """Ego-Exo4D calls two bowls bowl_0 and bowl_1. A bare id says nothing of the kind."""
+    return re.sub(r"(?<=\D)[_ ]\d+$", "", name).lower()
+
+
+def siblings(group: Group, frame: int) -> list[str]:
+    """The other objects in the query's frame. Those of its category may be labelled as it is."""
+    return [
+        name
+        for name, tracks in group.scene.tracks.items()
+        if category(name) != category(group.name)
+        and group.source in tracks
+        and tracks[group.source].shows(frame)
+    ]
+
+
+def soft_masks(track: Track | None, frames: list[int], width: int, height: int) -> list[np.ndarray]:
+    """Each is (H, W, 1) uint8. An unknown frame repeats the last, and so suggests no absence."""
+    empty = np.zeros((height, width, 1), np.uint8)
+    mask = empty
+    masks = []
+    for frame in frames:
+        if track and track.shows(frame):
+            mask = resize(track.mask(frame), width, height)
+        elif track and track.knows(frame):
+            mask = empty
+        masks.append(mask)
+    return masks
+
+
+def known_columns(track: Track, frames: list[int], width: int) -> list[np.ndarray]:
+    """Each is (1, W, 1) bool: whether that frame of this view was labelled."""
+    return [np.full((1, width, 1), track.knows(i) or track.shows(i)) for i in frames]
+
+
+class Negative(NamedTuple):
+    """Another object, for Eq. 9."""
+
+    query: np.ndarray  # its mask in the query's frame
+    track: Track | None  # in the target view, if it has one
+
+
+class Clips(Examples):
+    """Diptychs with their masks, a prompt and a hard negative. `example` lists the tensors."""
+
+    def __init__(
+        self, datasets: list[list[Scene]], cfg: ClipConfig, net: XTrackConfig, token: int, seed: int
+    ) -> None:
+        """token: pixels along the side of one."""
+        self.cfg = cfg
+        self.net = net
+        self.token = token
+        self.seed = seed
+        starts = [[g for scene in scenes for g in list_starts(scene)] for scenes in datasets]
+        self.samplers = [PairSampler(groups) for groups in starts if groups]
+        if not self.samplers:
+            raise UserError("XTrack needs an object labelled in two views at once; check the masks")
+        tracks = [track for scene in chain(*datasets) for _, _, track in scene.each_track()]
+        if net.frames > 1 and not any((np.diff(track.known) == 1).any() for track in tracks):
+            raise UserError("stage 2 needs masks on every frame; make them with curate.py")
+
+    def example(self, rng: Random) -> Batch:
+        cfg = self.cfg
+        group, first = self.draw(rng)
+        frames = self.choose_frames(rng, group, first)
+
+        # The pictures and the truth. On the left is the source, and on the right the target.
+        read_left = partial(self.read, group.scene, group.source)
+        read_right = partial(self.read, group.scene, group.target)
+        first_left = read_left(first)
+        first_right = read_right(first)
+        height = self.net.size
+        shapes = [first_left.shape, first_right.shape]
+        widths = view_widths(shapes, height, self.token, one_of_each=True)
+        left, right = widths
+        video = diptych(
+            resized_frames(read_left, frames, first_left, left, height),
+            resized_frames(read_right, frames, first_right, right, height),
+        )
+        source = group.track(group.source)
+        target = group.track(group.target)
+        masks = diptych(
+            soft_masks(source, frames, left, height), soft_masks(target, frames, right, height)
+        )
+        known = diptych(known_columns(source, frames, left), known_columns(target, frames, right))
+
+        # How the object is asked for, and at which time of the flow.
+        roughen: Callable[[np.ndarray], np.ndarray] = np.asarray
+        if rng.random() < cfg.rough_prompts:
+            roughen = coarse_prompt if rng.random() < 0.5 else box_prompt
+        with_crop = rng.random() >= cfg.crop_dropout
+        conditioned = rng.random() >= cfg.query_dropout
+        t = 0.0 if rng.random() < cfg.at_start else rng.random()
+        query = source.mask(first)
+        prompt = self.prompt(first_left, roughen(query), widths, with_crop)
+
+        # The hard negative. Without one, its tensors only keep the batch's shape.
+        second_pass = conditioned and t == 0 and rng.random() < cfg.second_pass
+        other = self.negative(rng, group, first, query) if second_pass else None
+        other_prompt = prompt
+        if other:
+            other_prompt = self.prompt(first_left, roughen(other.query), widths, with_crop)
+        other_masks = diptych(
+            soft_masks(None, frames, left, height),
+            soft_masks(other.track if other else None, frames, right, height),
+        )
+
+        example = {
+            "video": video,  # (3, T, H, W) uint8
+            "masks": masks,  # (1, T, H, W) uint8
+            "known": known,  # (1, T, 1, W) bool
+            "split": torch.tensor(left),
+            "t": torch.tensor(t),
+            "conditioned": torch.tensor(conditioned),  # or else the prompt is to be dropped
+            "second_pass": torch.tensor(second_pass),  # whether it gets the cycle
+            "has_other": torch.tensor(other is not None),
+            "other_masks": other_masks,  # (1, T, H, W) uint8, in the target view only
+            **prompt._asdict(),
+            **{f"other_{key}": part for key, part in other_prompt._asdict().items()},
+        }
+        example = self.augment(rng, example)
+        example["seed"] = torch.tensor(int(rng.integers(2**62)))  # of the noise, if there is any
+        return example
+
+    def draw(self, rng: Random) -> tuple[Group, int]:
+        return self.samplers[rng.integers(len(self.samplers))].draw(rng)
+
+    def choose_frames(self, rng: Random, group: Group, first: int) -> list[int]:
+        """Forwards or backwards, as at inference. Where its labels end, a clip stands still."""
+        source = group.track(group.source)
+        target = group.track(group.target)
+        low = max(source.first, target.first)
+        high = min(source.last, target.last)
+        start = int(rng.choice(target.known)) if rng.random() < self.cfg.jumps else first
+        step = 1 if rng.uniform(low, high) >= start else -1  # more likely where there is more room
+        later = start + step * np.arange(1, self.net.frames)
+        return [first, *later.clip(low, high).tolist()]
+
+    def negative(self, rng: Random, group: Group, frame: int, query: np.ndarray) -> Negative | None:
+        """A sibling or, failing that, a mask from anywhere. It must differ from the query.
+
+        The paper keeps a buffer of masks for this. Ours is the dataset, which needs no state.
+        """
+        names = siblings(group, frame)
+        if names:
+            tracks = group.scene.tracks[names[rng.integers(len(names))]]
+            mask = tracks[group.source].mask(frame)
+            track = tracks.get(group.target)
+        else:
+            other, frame = self.draw(rng)
+            if other.scene is group.scene and other.name == group.name:
+                return None
+            mask = other.track(other.source).mask(frame)
+            track = None
+        mask = nearest(mask, *query.shape)
+        if not mask.any() or jaccard(mask, query) >= 0.25:
+            return None
+        return Negative(mask, track)
+
+    def read(self, scene: Scene, camera: str, frame: int) -> np.ndarray:
+        return scene.views[camera](frame)
+
+    def prompt(
+        self, photo: np.ndarray, query: np.ndarray, widths: tuple[int, int], with_crop: bool
+    ) -> Prompt:
+        return make_prompt(photo, query, widths, self.net, with_crop)
+
+    def augment(self, rng: Random, example: Batch) -> Batch:
+        return example  # the paper names no augmentation

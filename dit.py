@@ -1,10 +1,11 @@
-"""Wan2.1's video diffusion transformer, with the three things that XTrack needs of it.
+"""Wan2.1's video diffusion transformer (DiT), with the three things that XTrack needs of it.
 
-1. Tokens come with their coordinates, which may repeat or be fractional.
+1. Tokens come with their position ids, which may repeat or be fractional.
 2. Each layer can report how much some tokens attend to others (Eq. 6).
 3. LoRA adapts it (appendix, "Architectural Details").
 
-It knows nothing of views or masks. Read flow.py next.
+It knows nothing of views or masks. Latents are (B, C, Tz, h, w) and tokens (B, N, D); an attention
+head is d wide. Read flow.py next.
 """
 
 import math
@@ -22,9 +23,6 @@ PATCH = 2  # latent cells along each side of a token
 TEXT_ROWS = 512  # Wan pads every prompt to this length with zeros, and attends to them all
 EPS = 1e-6
 
-Rope = tuple[Tensor, Tensor]  # cos and sin, each (B, 1, N, head width / 2)
-Text = tuple[Tensor, Tensor]  # rows (1, n + 1, D), and a bias (1, n + 1) for their logits
-
 
 @dataclass(frozen=True)
 class DiTConfig:
@@ -36,10 +34,22 @@ class DiTConfig:
     ffn: int = 8960
     channels: int = 16  # of a latent
     text: int = 4096  # width of the prompt's embedding; 0 leaves cross-attention out
-    waves: int = 256  # features of the timestep
+    waves: int = 256  # Wan's freq_dim: sinusoidal features of the timestep
 
 
-class Probe(NamedTuple):
+class Rope(NamedTuple):
+    """Rotary position embedding: an angle for each token and each pair of a head's channels."""
+
+    cos: Tensor  # (B, 1, N, d / 2)
+    sin: Tensor
+
+
+class Text(NamedTuple):
+    rows: Tensor  # (1, n + 1, D): the prompt's n, and one that stands for all the padding
+    bias: Tensor  # (1, n + 1), added to their attention logits
+
+
+class AttentionRows(NamedTuple):
     """Asks each layer for sum_j A(i, j) w_j: the attention that some tokens pay to some others."""
 
     rows: Tensor  # (B, R), the tokens i
@@ -48,53 +58,91 @@ class Probe(NamedTuple):
 
 def patchify(z: Tensor, side: int) -> Tensor:
     """(B, C, Tz, h, w) -> (B, N, C * side^2), by frame, then row, then column."""
-    return F.pixel_unshuffle(z.transpose(1, 2), side).permute(0, 1, 3, 4, 2).flatten(1, 3)
+    x = F.pixel_unshuffle(z.transpose(1, 2), side)  # (B, Tz, C * side^2, h / side, w / side)
+    return x.permute(0, 1, 3, 4, 2).flatten(1, 3)
 
 
-def rope(places: Tensor, head_width: int) -> Rope:
-    """places: (B, N, 3), each token's frame, row and column. The axes share a head's channels."""
-    side = head_width // 6
-    pairs = head_width // 2 - 2 * side, side, side
-    rates = [10000 ** -(torch.arange(n, device=places.device) / n) for n in pairs]
-    angles = torch.cat([places[..., axis, None] * rates[axis] for axis in range(3)], dim=-1)
-    return angles.cos()[:, None], angles.sin()[:, None]
+def unpatchify(x: Tensor, shape: torch.Size) -> Tensor:
+    """(B, N, PATCH^2 * C) -> a latent of `shape`. Wan's output has C last, unlike its input."""
+    B, C, Tz, h, w = shape
+    x = x.view(B, Tz, h // PATCH, w // PATCH, PATCH, PATCH, C)
+    x = x.permute(0, 6, 1, 2, 4, 3, 5)  # (B, C, Tz, h / PATCH, PATCH, w / PATCH, PATCH)
+    return x.reshape(shape)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def frequencies(count: int, device: torch.device) -> Tensor:
+    return 10000 ** -(torch.arange(count, device=device) / count)
+
+
+def timestep_embedding(tau: Tensor, width: int) -> Tensor:
+    """(B,) -> (B, width)."""
+    angles = tau[:, None] * frequencies(width // 2, tau.device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def rope_at(position_ids: Tensor, d: int) -> Rope:
+    """position_ids: (B, N, 3), each token's frame, row and column. The three share the channels."""
+    spatial = d // 6  # pairs of channels for the row, and as many for the column
+    temporal = d // 2 - 2 * spatial
+    by_axis = [
+        position_ids[..., axis, None] * frequencies(pairs, position_ids.device)
+        for axis, pairs in enumerate([temporal, spatial, spatial])
+    ]
+    angles = torch.cat(by_axis, dim=-1)[:, None]  # (B, 1, N, d / 2)
+    return Rope(angles.cos(), angles.sin())
+
+
+def rotate(x: Tensor, rope: Rope) -> Tensor:
     """Turn each pair of adjacent channels by its angle. x: (B, heads, N, d)."""
-    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)  # each (B, heads, N, d / 2)
+    turned = [a * rope.cos - b * rope.sin, a * rope.sin + b * rope.cos]
+    return torch.stack(turned, dim=-1).flatten(-2)
 
 
-def read_out(q: Tensor, k: Tensor, probe: Probe) -> Tensor:
-    """p_i of Eq. 6, (B, R). It is itself an attention's output, with the weights as its values.
+def attention_mass(q: Tensor, k: Tensor, asked: AttentionRows) -> Tensor:
+    """p_i = sum_j A(i, j) w_j of Eq. 6, (B, R). q, k: (B, heads, N, d).
 
-    So the fused kernel gives it, and no matrix is built. The paper does not say how heads combine;
-    we take their mean.
+    That sum is itself an attention's output, with w as its values. So the fused kernel gives it,
+    and no N x N matrix is built.
     """
-    rows = q.take_along_dim(probe.rows[:, None, :, None], dim=2)
-    values = probe.weights[:, None, :, None].expand_as(k).contiguous()  # the kernel needs d wide
-    return F.scaled_dot_product_attention(rows, k, values)[..., 0].float().mean(1)
+    rows = q.take_along_dim(asked.rows[:, None, :, None], dim=2)  # (B, heads, R, d)
+    values = asked.weights[:, None, :, None].expand_as(k).contiguous()  # the kernel needs d wide
+    p = F.scaled_dot_product_attention(rows, k, values)[..., 0]  # (B, heads, R)
+    return p.float().mean(1)  # the paper does not say how heads combine
 
 
 class Attention(nn.Module):
+    """The projections on either side of an attention. Block does what lies between them."""
+
     def __init__(self, cfg: DiTConfig) -> None:
         super().__init__()
         self.heads = cfg.heads
-        self.q, self.k, self.v, self.o = (nn.Linear(cfg.width, cfg.width) for _ in range(4))
-        self.norm_q, self.norm_k = (nn.RMSNorm(cfg.width, EPS) for _ in range(2))  # of all heads
+        self.q = nn.Linear(cfg.width, cfg.width)
+        self.k = nn.Linear(cfg.width, cfg.width)
+        self.v = nn.Linear(cfg.width, cfg.width)
+        self.o = nn.Linear(cfg.width, cfg.width)
+        self.norm_q = nn.RMSNorm(cfg.width, EPS)  # over all heads together
+        self.norm_k = nn.RMSNorm(cfg.width, EPS)
 
-    def project(self, x: Tensor, context: Tensor) -> list[Tensor]:
-        """Queries of x, keys and values of the context: each (B, heads, N, d)."""
-        q, k = self.norm_q(self.q(x).float()), self.norm_k(self.k(context).float())
-        parts = (part.expand(len(x), -1, -1) for part in (q, k, self.v(context)))
-        return [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts]
+    def qkv(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries of x, and keys and values of the context, which a batch may share."""
 
-    def join(self, heads: Tensor) -> Tensor:
+        def split_heads(part: Tensor) -> Tensor:
+            part = part.expand(len(x), -1, -1)  # (B, N, D)
+            return part.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, N, d)
+
+        q = self.norm_q(self.q(x).float())
+        k = self.norm_k(self.k(context).float())
+        v = self.v(context)
+        return split_heads(q), split_heads(k), split_heads(v)
+
+    def out(self, heads: Tensor) -> Tensor:
+        """(B, heads, N, d) -> (B, N, D)."""
         return self.o(heads.transpose(1, 2).flatten(2))
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Adaptive layer norm (adaLN)."""
     return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + scale) + shift
 
 
@@ -104,82 +152,111 @@ class Block(nn.Module):
         self.modulation = nn.Parameter(torch.zeros(1, 6, cfg.width))
         self.attention = Attention(cfg)
         if cfg.text:
-            self.text_norm, self.text_attention = nn.LayerNorm(cfg.width, EPS), Attention(cfg)
-        self.fc1, self.fc2 = nn.Linear(cfg.width, cfg.ffn), nn.Linear(cfg.ffn, cfg.width)
+            self.text_norm = nn.LayerNorm(cfg.width, EPS)
+            self.text_attention = Attention(cfg)
+        self.fc1 = nn.Linear(cfg.width, cfg.ffn)
+        self.fc2 = nn.Linear(cfg.ffn, cfg.width)
 
     def forward(
-        self, x: Tensor, time: Tensor, turns: Rope, text: Text | None, probe: Probe | None
+        self, x: Tensor, time: Tensor, rope: Rope, text: Text | None, asked: AttentionRows | None
     ) -> tuple[Tensor, Tensor | None]:
-        """x: (B, N, D), in float32 at any precision. time: (B, 6, D). Returns x, and p."""
+        """x: (B, N, D), in float32 at any precision. time: (B, 6, D). Returns x, and p (B, R)."""
         shift1, scale1, gate1, shift2, scale2, gate2 = (self.modulation + time).split(1, dim=1)
+
+        # Self-attention over all the tokens at once (Eq. 3).
         normed = modulate(x, shift1, scale1)
-        q, k, v = self.attention.project(normed, normed)
-        q, k = rotate(q, *turns).to(v), rotate(k, *turns).to(v)
-        x = x + gate1 * self.attention.join(attention(q, k, v))  # Eq. 3
-        p = read_out(q, k, probe) if probe else None
+        q, k, v = self.attention.qkv(normed, normed)  # each (B, heads, N, d)
+        q = rotate(q, rope).to(v)
+        k = rotate(k, rope).to(v)
+        x = x + gate1 * self.attention.out(attention(q, k, v))
+        p = attention_mass(q, k, asked) if asked else None
+
+        # Cross-attention to the text prompt.
         if text:
-            q, k, v = self.text_attention.project(self.text_norm(x), text[0])
-            x = x + self.text_attention.join(F.scaled_dot_product_attention(q, k, v, text[1]))
-        hidden = F.gelu(self.fc1(modulate(x, shift2, scale2)), approximate="tanh")
-        return x + gate2 * self.fc2(hidden), p
+            q, k, v = self.text_attention.qkv(self.text_norm(x), text.rows)
+            x = x + self.text_attention.out(F.scaled_dot_product_attention(q, k, v, text.bias))
+
+        # Feed-forward.
+        hidden = F.gelu(self.fc1(modulate(x, shift2, scale2)), approximate="tanh")  # (B, N, ffn)
+        x = x + gate2 * self.fc2(hidden)
+        return x, p
 
 
 class DiT(nn.Module):
-    prompt: Tensor
+    prompt: Tensor  # (n, text), the embedding of the one prompt that is ever used
 
     def __init__(self, cfg: DiTConfig, prompt_rows: int = 1) -> None:
         super().__init__()
-        self.cfg, width = cfg, cfg.width
+        self.cfg = cfg
         self.recompute = False  # activation checkpointing: less memory, a third more time
-        self.patches = nn.Linear(cfg.channels * PATCH**2, width)
-        self.time1, self.time2 = nn.Linear(cfg.waves, width), nn.Linear(width, width)
-        self.time_to_blocks = nn.Linear(width, 6 * width)
+        self.patches = nn.Linear(cfg.channels * PATCH**2, cfg.width)
+        self.time1 = nn.Linear(cfg.waves, cfg.width)
+        self.time2 = nn.Linear(cfg.width, cfg.width)
+        self.time_to_blocks = nn.Linear(cfg.width, 6 * cfg.width)
         if cfg.text:
-            self.text1, self.text2 = nn.Linear(cfg.text, width), nn.Linear(width, width)
+            self.text1 = nn.Linear(cfg.text, cfg.width)
+            self.text2 = nn.Linear(cfg.width, cfg.width)
             self.register_buffer("prompt", torch.zeros(prompt_rows, cfg.text))
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
-        self.modulation = nn.Parameter(torch.zeros(1, 2, width))
-        self.head = nn.Linear(width, cfg.channels * PATCH**2)
+        self.modulation = nn.Parameter(torch.zeros(1, 2, cfg.width))
+        self.head = nn.Linear(cfg.width, cfg.channels * PATCH**2)
 
     def embed(self, z: Tensor) -> Tensor:
         """A latent -> tokens (B, N, D)."""
         return self.patches(patchify(z, PATCH)).float()
 
-    def read_prompt(self) -> Text:
+    def embed_text(self) -> Text:
         """The padding rows are all alike, so one stands for them, weighted by their number."""
-        rows = F.pad(self.prompt, (0, 0, 0, 1))[None]
+        rows = F.pad(self.prompt, (0, 0, 0, 1))[None]  # (1, n + 1, text)
         bias = torch.zeros_like(rows[..., 0])
         bias[:, -1] = math.log(TEXT_ROWS - len(self.prompt))
-        return self.text2(F.gelu(self.text1(rows), approximate="tanh")), bias
+        return Text(self.text2(F.gelu(self.text1(rows), approximate="tanh")), bias)
 
     def forward(
-        self, x: Tensor, places: Tensor, tau: Tensor, shape: torch.Size, probe: Probe | None = None
+        self,
+        x: Tensor,
+        position_ids: Tensor,
+        tau: Tensor,
+        shape: torch.Size,
+        asked: AttentionRows | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Returns a latent of `shape`, from the first tokens, and for a probe p: (B, layers, R).
+        """Returns a latent of `shape` and, if it is asked for, p: (B, layers, R).
 
-        x: (B, N, D). places: (B, N, 3). tau: (B,), from 1000 for noise to 0 for clean data.
+        x: (B, N, D), the latent's tokens and then any conditions. position_ids: (B, N, 3).
+        tau: (B,), the timestep, from 1000 for noise to 0 for clean data.
         """
         with torch.autocast(x.device.type, enabled=False):  # bfloat16 cannot hold tau
-            half = self.cfg.waves // 2
-            angles = tau[:, None] * 10000 ** -(torch.arange(half, device=x.device) / half)
-            e = self.time2(F.silu(self.time1(torch.cat([angles.cos(), angles.sin()], dim=1))))
-            time = self.time_to_blocks(F.silu(e)).unflatten(1, (6, -1))
-        text = self.read_prompt() if self.cfg.text else None
-        shared, ps = (time, rope(places, self.cfg.width // self.cfg.heads), text, probe), []
+            e = self.time2(F.silu(self.time1(timestep_embedding(tau, self.cfg.waves))))  # (B, D)
+            time = self.time_to_blocks(F.silu(e)).unflatten(1, (6, -1))  # (B, 6, D)
+        text = self.embed_text() if self.cfg.text else None
+        rope = rope_at(position_ids, self.cfg.width // self.cfg.heads)
+
+        masses = []
         for block in self.blocks:
             if self.recompute and torch.is_grad_enabled():
-                x, p = checkpoint(block, x, *shared, use_reentrant=False)
+                x, p = checkpoint(block, x, time, rope, text, asked, use_reentrant=False)
             else:
-                x, p = block(x, *shared)
-            ps.append(p)
+                x, p = block(x, time, rope, text, asked)
+            masses.append(p)
 
-        B, C, Tz, h, w = shape
+        x = x[:, : shape[2:].numel() // PATCH**2]  # the conditions have no output
         shift, scale = (self.modulation + e[:, None]).split(1, dim=1)
         with torch.autocast(x.device.type, enabled=False):
-            out = self.head(modulate(x[:, : Tz * h * w // PATCH**2], shift, scale))
-        out = out.view(B, Tz, h // PATCH, w // PATCH, PATCH, PATCH, C)  # patchify has C first
-        z = out.permute(0, 6, 1, 2, 4, 3, 5).reshape(shape)
-        return z, torch.stack(ps, dim=1) if probe else None
+            x = self.head(modulate(x, shift, scale))  # (B, N, PATCH^2 * C)
+        p = torch.stack(masses, dim=1) if asked else None
+        return unpatchify(x, shape), p
+
+
+def fresh_dit(cfg: DiTConfig) -> DiT:
+    """To train from nothing (Table 2, row V). It starts with no output, and ignores the time."""
+    dit = DiT(cfg)
+    for p in [*dit.time2.parameters(), dit.time_to_blocks.bias, *dit.head.parameters()]:
+        nn.init.zeros_(p)
+    for block in dit.blocks:
+        _, _, gate1, _, _, gate2 = block.get_parameter("modulation").data.unbind(1)
+        gate1.fill_(1)
+        gate2.fill_(1)
+    return dit
 
 
 class LoRA(nn.Module):
@@ -187,9 +264,9 @@ class LoRA(nn.Module):
 
     def __init__(self, base: nn.Linear, rank: int) -> None:
         super().__init__()
-        self.base, device = base, base.weight.device
-        self.down = nn.Linear(base.in_features, rank, bias=False, device=device)
-        self.up = nn.Linear(rank, base.out_features, bias=False, device=device)
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False, device=base.weight.device)
+        self.up = nn.Linear(rank, base.out_features, bias=False, device=base.weight.device)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,213 +8,313 @@ python evaluate.py --score submission.json --truth correspondence-gt.json
 A killed run resumes when the same command is typed again, on any number of processes.
 """
 
-import commands
+from common.startup import relax_gc
 
-if __name__ == "__main__":  # before torch loads
-    commands.check(__doc__, commands.EVALUATE)
+if __name__ == "__main__":
+    relax_gc()  # before torch loads
 
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
-from tqdm import tqdm
 
-from commands import EvaluateFlags
-from config import (
-    DataConfig,
-    DeviceConfig,
-    MatchConfig,
-    OutputConfig,
-    SamplerConfig,
-    TTTConfig,
+from common.errors import UserError, run_script
+from common.files import fingerprint, remove, write_json
+from common.flags import Overrides, flag, override, parse, peek
+from common.masks import refit
+from common.runs import OutputConfig, open_run
+from common.runtime import DeviceConfig, Runtime, start
+from formats import egoexo, rle
+from formats.footage import Footage, Masklet
+from formats.record import Query, Scene, Split
+from formats.splits import DataConfig, describe, evaluation_split
+from inference.match import MatchConfig, Matcher, Picture
+from inference.start import (
+    Method,
+    Tracker,
+    load_matcher,
+    load_tracker,
+    method_configs,
+    method_settings,
+    ttt_settings,
 )
-from elsewhere import with_strangers
-from errors import Refusal, run_script
-from evaluate_videos import check_tasks, evaluate_videos
-from flags import Typed, override, parse
-from formats import egoexo, rle, submission
-from formats.files import file_name, fingerprint, read_json, remove, write_json
-from formats.images import write_image
-from formats.record import Query, Scene, Split, direction
-from match import Matcher
-from progress import Jobs, work_through
-from report import draw_report
-from routes import Tracker, check_flags, make_tracker
-from runs import open_run
-from runtime import Runtime, start
-from scoring import Masks, Result, Score, instants, judge, summarise, table
-from splits import describe, test_split
+from render.dataset import rendered
+from scoring.absent import with_strangers
+from scoring.outputs import (
+    score_submission,
+    write_answers,
+    write_masklet,
+    write_scores,
+    write_submission,
+)
+from scoring.photos import Masks, Result, answer_shape, instants, judge
+from scoring.progress import Jobs, work_through
+from scoring.report import draw_track_report
+from scoring.videos import (
+    Outcome,
+    Task,
+    list_tasks,
+    query_frame,
+    sample_frames,
+    score_masklet,
+    summarise_tracks,
+    track_table,
+)
 
 OUTPUTS = ["metrics.json", "report.png", "submission.json", "masks", "progress"]
 
 
+@dataclass(frozen=True)
+class EvaluateFlags:
+    """What to score"""
+
+    method: tuple[Method, ...] = flag(
+        (), "repeat it to compare (default: joint for folders of videos); --help follows it"
+    )
+    split: Literal["train", "val", "test"] | None = flag(None, "of a benchmark (default: test)")
+    save_masks: bool = flag(False, "write every predicted mask as a PNG")
+    elsewhere: bool = flag(False, "for VA, also ask other scenes, which must lack the object")
+    objects: int | None = flag(None, "video methods: only each scene's first few objects", least=1)
+    sequence: int = flag(13, "video methods: labelled frames in one sequence of R@p", least=1)
+    score: Path | None = flag(None, "a submission file to score, in place of running a model")
+    truth: Path | None = flag(None, "the challenge's ground truth for --score (default: --data)")
+
+
+# CCMP's protocol (its Sec. 4.1): each frame alone, with the true mask in the source as the query.
+
+
 def predict_instant(
-    matcher: Matcher, scene: Scene, queries: list[Query], masks: Masks
+    matcher: Matcher, scene: Scene, queries: list[Query], true_mask: Masks
 ) -> list[Result]:
-    """All the queries of one frame, which share each camera's features."""
-    picture = cache(lambda camera: matcher.picture(scene.views[camera](queries[0].frame)))
+    """Answer and score all the queries of one frame, which share each camera's features."""
+
+    @cache
+    def picture(camera: str) -> Picture:
+        return matcher.picture(scene.views[camera](queries[0].frame))
+
     results = []
     for (source, target), group in groupby(queries, lambda q: (q.source, q.target)):
-        asked, shape = list(group), None
-        if scene.layout != "folders":  # the benchmarks take masks 480 pixels across
-            shapes = (
-                cameras[target].shape for cameras in scene.tracks.values() if target in cameras
-            )
-            shape = submission.evaluation_shape(
-                *next(filter(None, shapes), picture(target).photo.shape[:2])
-            )
-        task = "handal" if scene.layout == "handal" else direction(source, target)
-        matches = matcher(
-            picture(source), [masks(q.object, source) for q in asked], picture(target), task, shape
-        )
+        asked = list(group)
+        masks = [true_mask(q.object, source) for q in asked]
+        shape = answer_shape(scene, target, picture(target).photo)
+        # With --ttt, each query gets ttt.predict_with_ttt in place of one forward pass: T steps on
+        # the last K blocks, where K and T are this task's. Without, there are no such settings.
+        ttt = matcher.ttt.get(scene.task(source, target))
+        matches = matcher(picture(source), masks, picture(target), ttt, shape)
         for q, match in zip(asked, matches, strict=True):
-            results.append(judge(scene, q, masks, rle.encode(match.mask), match.confidence))
+            results.append(judge(scene, q, true_mask, rle.encode(match.mask), match.confidence))
     return results
 
 
-def predict_split(matcher: Matcher, split: Split, folder: Path, runtime: Runtime) -> list[Result]:
+def evaluate_photos(
+    matcher: Matcher, split: Split, flags: EvaluateFlags, out: Path, runtime: Runtime
+) -> None:
     def jobs(scene: Scene) -> Jobs:
-        for queries, masks in instants(scene):
-            yield str(queries[0].frame), partial(predict_instant, matcher, scene, queries, masks)
+        for queries, true_mask in instants(scene):
+            work = partial(predict_instant, matcher, scene, queries, true_mask)
+            yield str(queries[0].frame), work
 
-    rows = work_through(split, jobs, lambda scene: len(scene.queries()), folder, runtime)
-    return [
-        Result(Query(*q), mask, confidence, visible, score and Score(*score))
-        for q, mask, confidence, visible, score in rows
-    ]
+    def count(scene: Scene) -> int:
+        return len(scene.queries())
 
-
-def save_masks(folder: Path, results: list[Result]) -> None:
-    """<scene>/<source>-<target>-<object>.png, or a folder of that name with one PNG a frame."""
-    videos = {result.query.scene for result in results if result.query.frame}
-    for q, mask, *_ in results:
-        name = file_name(f"{q.source}-{q.target}-{q.object}")
-        if q.scene in videos:
-            name += f"/{q.frame:05d}"
-        write_image(folder / file_name(q.scene) / f"{name}.png", rle.decode(mask))
+    rows, split = work_through(split, jobs, count, out / "progress", runtime)
+    if runtime.is_main:
+        results = [Result.from_json(row) for row in rows]
+        if split.has_submission:
+            write_submission(out / "submission.json", split, results)
+        if flags.save_masks:
+            write_answers(out / "masks", results)
+        write_scores(out, split, results, matcher.cfg.visible_above, pictures=True)
 
 
-def write_submission(path: Path, split: Split, results: list[Result]) -> None:
-    """The format wants every query, so those of unreadable takes are answered with nothing."""
-    scenes, answered = split.scenes + split.unread, {result.query for result in results}
-    empty = cache(lambda shape: rle.encode(np.zeros(submission.evaluation_shape(*shape), bool)))
-    blanks = [
-        (q, empty(scene.tracks[q.object][q.target].shape or (480, 480)), 0.0)
-        for scene in scenes
-        for q in scene.queries()
-        if q not in answered
-    ]
-    content = submission.build(scenes, [result[:3] for result in results] + blanks)
-    submission.check(content, scenes)
-    write_json(path, content, indent=None)
-    if blanks:
-        print(f"{path} answers {len(blanks)} queries of skipped takes with empty masks")
+# XTrack's protocol (its appendix, "Evaluation"): one mask in the source, then both whole videos.
 
 
-def finish(out: Path, split: Split, results: list[Result], above: float, pictures: bool) -> None:
-    """above: the confidence beyond which an answer says "visible"."""
-    summary = summarise(split, results, above)
-    write_json(out / "metrics.json", summary)
-    draw_report(out / "report.png", split, summary, results, pictures)
-    print(table(summary))
-    print(f"wrote {out / 'metrics.json'} and {out / 'report.png'}")
+def track_object(
+    tracker: Tracker,
+    method: str,
+    scene: Scene,
+    task: Task,
+    videos: list[Footage],
+    frames: np.ndarray,
+    masks_folder: Path | None,
+) -> Outcome:
+    """videos: the source and any target. frames: the scene's number for each of their frames."""
+    tracks = [scene.tracks[task.object][video.name] for video in videos]
+    task = task._replace(frame=query_frame(tracks[0], frames))
+    labelled = np.concatenate([[task.frame], *(track.known for track in tracks)])
+    first = frames.searchsorted(labelled.min())
+    stop = frames.searchsorted(labelled.max() + 1)
+    masklets = [Masklet(video, range(first, min(stop, len(video.times)))) for video in videos]
+    source = masklets[0]
+    target = masklets[1] if task.target else None
+
+    query = refit(tracks[0].mask(task.frame), *source.footage.shape)
+    tracker(method, source, target, int(frames.searchsorted(task.frame)), query)
+
+    if masks_folder:
+        write_masklet(masks_folder, task, masklets[-1], frames)
+    in_source = score_masklet(scene, tracks[0], source, frames, skip=task.frame)
+    in_target = score_masklet(scene, tracks[1], target, frames) if target else []
+    return Outcome(method, task, in_source, in_target)
 
 
-def score_file(path: Path, split: Split, typed: Typed) -> None:
-    if split.layout != "egoexo":
-        raise Refusal("--score takes Ego-Exo4D submissions; give --truth or Ego-Exo4D as --data")
-    content, scenes = read_json(path), split.scenes + split.unread  # no video is needed here
-    ways = submission.check(content, scenes)
-    output, above = override(OutputConfig(), typed), override(MatchConfig(), typed).visible_above
-    settings, inputs = (
-        {"score": fingerprint(path), "visible_above": above},
-        [path, typed.get("truth")],
-    )
-    with open_run(output, "evaluate-score", settings, OUTPUTS[:2], inputs) as out:
-        results = [
-            judge(scene, q, masks, *submission.answer(content, q))
-            for scene in tqdm(scenes, unit="take", disable=None)
-            for queries, masks in instants(scene)
-            for q in queries
-            if direction(q.source, q.target) in ways
-        ]
-        finish(out, split, results, above, pictures=False)
+def evaluate_videos(
+    tracker: Tracker,
+    split: Split,
+    methods: list[str],
+    flags: EvaluateFlags,
+    out: Path,
+    runtime: Runtime,
+) -> None:
+    def masks_folder(method: str) -> Path | None:
+        if not flags.save_masks:
+            return None
+        return out / "masks" / method if len(methods) > 1 else out / "masks"
+
+    def jobs(scene: Scene) -> Jobs:
+        frames = sample_frames(scene, split.every_frame)
+
+        @cache  # every object, direction and method shares a camera's features
+        def footage(camera: str) -> Footage:
+            last = max(t[camera].last for t in scene.tracks.values() if camera in t)
+            own = frames[frames <= last]  # one video may end before the other
+            read = scene.views[camera]
+            return tracker.footage(camera, lambda i: read(int(own[i])), own.astype(float))
+
+        def work(task: Task, method: str) -> list[Outcome]:
+            videos = [footage(camera) for camera in (task.source, task.target) if camera]
+            folder = masks_folder(method)
+            return [track_object(tracker, method, scene, task, videos, frames, folder)]
+
+        for task in list_tasks(scene, frames, flags.objects):
+            for method in methods:
+                yield repr((*task, method)), partial(work, task, method)
+
+    def count(scene: Scene) -> int:
+        return len(tasks_of(split, scene, flags.objects)) * len(methods)
+
+    rows, split = work_through(split, jobs, count, out / "progress", runtime)
+    if runtime.is_main:
+        outcomes = [Outcome.from_json(row) for row in rows]
+        expected = sum(len(tasks_of(split, scene)) for scene in split.scenes + split.unread)
+        summary = summarise_tracks(split, outcomes, methods, expected, flags.sequence)
+        write_json(out / "metrics.json", summary)
+        draw_track_report(out / "report.png", summary)
+        print(track_table(summary))
+
+
+def tasks_of(split: Split, scene: Scene, objects: int | None = None) -> list[Task]:
+    return list_tasks(scene, sample_frames(scene, split.every_frame), objects)
+
+
+# The command.
 
 
 def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
+    if flags.method:
+        return list(dict.fromkeys(flags.method))
     tracks = (track for scene in split.scenes for _, _, track in scene.each_track())
-    videos = split.layout == "folders" and any(len(track.known) > 1 for track in tracks)
-    methods: list[str] = list(dict.fromkeys(flags.method or ["joint" if videos else "ccmp"]))
-    if methods != ["ccmp"]:
-        if "ccmp" in methods:
-            raise Refusal("ccmp has other metrics than the video methods; evaluate it on its own")
-        if flags.elsewhere:
-            raise Refusal("--elsewhere is for photos; leave it out, or add --method ccmp")
-        check_tasks(split, flags.objects)
-    elif flags.objects:
-        raise Refusal("--objects is for the video methods; leave it out")
-    elif not any(scene.queries() for scene in split.scenes):
-        raise Refusal(
+    has_videos = not split.is_benchmark and any(len(track.known) > 1 for track in tracks)
+    return ["joint"] if has_videos else ["ccmp"]
+
+
+def photos_to_score(flags: EvaluateFlags, split: Split) -> Split:
+    if flags.objects:
+        raise UserError("--objects is for the video methods; leave it out")
+    if not any(scene.queries() for scene in split.scenes):
+        raise UserError(
             f"{describe(split)} has no object to look for in a second view; check its masks"
         )
-    return methods
+    return with_strangers(split) if flags.elsewhere else split
 
 
-def evaluate(flags: EvaluateFlags, split: Split, typed: Typed, runtime: Runtime) -> None:
+def videos_to_score(flags: EvaluateFlags, split: Split, methods: list[str]) -> Split:
+    """The split, with any photos among its videos listed as skipped."""
+    if "ccmp" in methods:
+        raise UserError("ccmp has other metrics than the video methods; evaluate it on its own")
+    if "xtrack" in methods and len(methods) > 1:
+        raise UserError("xtrack takes other weights than the other methods; evaluate it on its own")
+    if flags.elsewhere:
+        raise UserError("--elsewhere is for photos; leave it out, or add --method ccmp")
+    if not any(tasks_of(split, scene, flags.objects) for scene in split.scenes):
+        raise UserError(f"{split.name} has no object labelled in two frames; use --method ccmp")
+    if split.is_benchmark:
+        return split
+    photos = [s.name for s in split.scenes if s.queries() and not tasks_of(split, s)]
+    skipped = dict.fromkeys(photos, "photos: --method ccmp scores them")
+    return replace(split, skipped=split.skipped | skipped)
+
+
+def evaluate(flags: EvaluateFlags, split: Split, typed: Overrides, runtime: Runtime) -> None:
     methods = choose_methods(flags, split)
-    check_flags(methods, typed)
-    split = with_strangers(split) if flags.elsewhere else split
-    as_published = split.layout != "folders" and methods == ["ccmp"]
-    cfg = override(MatchConfig(refine=not as_published), typed)
     finder: Matcher | Tracker
     if methods == ["ccmp"]:
-        finder = Matcher(cfg, runtime, typed, as_published)
+        split = photos_to_score(flags, split)
+        # On a benchmark, do as the release does: no SAM 2, and its own way to shrink a query.
+        cfg = override(MatchConfig(refine=not split.is_benchmark), typed)
+        finder = load_matcher(cfg, runtime, ttt_settings(typed), as_published=split.is_benchmark)
     else:
-        finder = make_tracker(methods[0], cfg, typed, runtime)
-    runtime.say(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {finder}")
+        split = videos_to_score(flags, split, methods)
+        cfg = override(MatchConfig(), typed)
+        finder = load_tracker(methods[0], typed, runtime)
+    runtime.print0(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {finder}")
 
-    others = vars(TTTConfig()) | vars(DataConfig()) | vars(SamplerConfig())
-    settings = vars(cfg) | vars(flags) | {name: typed.get(name) for name in others}
-    settings |= {"checkpoint": fingerprint(finder.checkpoint), "split": describe(split)}
-    settings |= {"precision": finder.runtime.dtype}
-    output, inputs = override(OutputConfig(), typed), [cfg.checkpoint, *typed.get("data", [])]
+    settings = vars(flags) | method_settings(cfg, typed)
+    settings |= {name: typed.get(name) for name in vars(DataConfig())}
+    settings["split"] = describe(split)
+    settings["checkpoint"] = fingerprint(finder.checkpoint)
+    settings["precision"] = finder.runtime.dtype
+    inputs = [cfg.checkpoint, *typed.get("data", [])]
+    output = override(OutputConfig(), typed)
     with open_run(output, f"evaluate-{methods[0]}", settings, OUTPUTS, inputs, runtime) as out:
-        runtime.say(f"out: {out}")
-        if not isinstance(finder, Matcher):
-            evaluate_videos(finder, split, methods, flags, out, runtime)
+        runtime.print0(f"out: {out}")
+        if isinstance(finder, Matcher):
+            evaluate_photos(finder, split, flags, out, runtime)
         else:
-            results = predict_split(finder, split, out / "progress", runtime)
-            if runtime.rank == 0:
-                if split.layout == "egoexo":
-                    write_submission(out / "submission.json", split, results)
-                if flags.save_masks:
-                    save_masks(out / "masks", results)
-                finish(out, split, results, cfg.visible_above, pictures=True)
-    if runtime.rank == 0:
+            evaluate_videos(finder, split, methods, flags, out, runtime)
+    if runtime.is_main:
         remove(out / "progress")
 
 
-def main() -> None:
-    typed = parse(__doc__, *commands.EVALUATE)
-    flags = override(EvaluateFlags(), typed)
+def read_test_data(flags: EvaluateFlags, data: DataConfig) -> Split:
     if flags.truth and not flags.score:
-        raise Refusal("--truth goes with --score SUBMISSION.json")
-    if flags.score and not (flags.truth or "data" in typed):
-        raise Refusal("--score needs the truth: give --truth GT.json, or Ego-Exo4D as --data")
-    split = (
-        egoexo.read_truth(flags.truth)
-        if flags.truth
-        else test_split(
-            override(DataConfig(), typed), flags.split, bool(set(flags.method) - {"ccmp"})
-        )
-    )
-    if flags.split in ("train", "val") and split.layout == "folders":
-        raise Refusal(
+        raise UserError("--truth goes with --score SUBMISSION.json")
+    if flags.score and not (flags.truth or data.data):
+        raise UserError("--score needs the truth: give --truth GT.json, or Ego-Exo4D as --data")
+    if flags.truth:
+        return egoexo.read_truth(flags.truth)
+    if data.data:
+        split = evaluation_split(data, flags.split)
+    else:
+        wants_videos = any(method != "ccmp" for method in flags.method)
+        split = rendered("test videos" if wants_videos else "test")
+    if flags.split in ("train", "val") and not split.is_benchmark:
+        raise UserError(
             "only benchmarks have splits; give --data a folder of just the scenes to score"
         )
+    return split
+
+
+def parse_flags() -> Overrides:
+    methods = peek("method") or ["ccmp"]
+    method = "xtrack" if "xtrack" in methods else methods[0]
+    own, other = method_configs(method)
+    configs = EvaluateFlags, DataConfig, *own, OutputConfig, DeviceConfig
+    return parse(__doc__, *configs, foreign=other, method=method)
+
+
+def main() -> None:
+    typed = parse_flags()
+    flags = override(EvaluateFlags(), typed)
+    split = read_test_data(flags, override(DataConfig(), typed))
     if flags.score:
-        return score_file(flags.score, split, typed)
+        above = override(MatchConfig(), typed).visible_above
+        score_submission(flags.score, flags.truth, split, above, override(OutputConfig(), typed))
+        return
     with start(override(DeviceConfig(), typed)) as runtime:
         evaluate(flags, split, typed, runtime)
 

@@ -2,30 +2,136 @@
 
     two videos --codec--> z_rgb --Euler steps along the DiT's velocity--> z_mask --codec--> masks
 
-The DiT sees one sequence: [the diptych's tokens, the query's, the local crop's]. Latents are
-(B, C, Tz, h, w), with the query's view in the first `split` pixels of the width and the target's
-in the rest. diptych.py lays out the pixels, losses.py has the losses, and chunks.py long videos.
+In order: the diptych and its prompt, the network, the sampler, and the training step.
+
+The diptych is the two views side by side, with the query's in the first `split` pixels of the width
+and the target's in the rest. Videos are (B, C, T, H, W), and latents (B, C, Tz, h, w).
 """
 
-from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from codec import PixelCodec
-from config import SamplerConfig, XTrackConfig
-from diptych import Prompt
-from dit import PATCH, DiT, Probe, merge_lora, patchify
-from flow_cue import CHANNELS, colour_cue
-from pretrained.vae import WanVAE
+from common.flags import flag
+from common.masks import box_of
+from common.pixels import as_video, resize
+from common.runtime import Batch
+from dit import PATCH, AttentionRows, DiT
+from losses import FlowLossConfig, alignment_loss, flow_loss, latent_cycle_loss, negative_loss
 
-# The paper tells tokens apart by their content alone. We add a learned vector for each kind,
-# which starts at zero.
+WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+
+
+@dataclass(frozen=True)
+class XTrackConfig:
+    """XTrack's network (Sec. 4)"""
+
+    base: str = flag(WAN, "Wan2.1, by hub name or path; 'none' is a small DiT on pixels")
+    rank: int = flag(64, "of LoRA, which the paper omits; 0 trains the whole DiT from nothing")
+    size: int = flag(448, "the diptych's height, in pixels", least=32, most=2048)
+    frames: int = flag(29, "frames in a clip: 1 + 4k", least=1)
+    crop: int = flag(224, "side of the local crop, in pixels; 0 for none")
+    crop_tokens: bool = flag(True, "show the crop to the DiT")
+    small_below: float = flag(0.01, "share of its view under which an object gets a crop", most=1)
+    noise: bool = flag(False, "flow from noise, with the video as a condition (Figure 8b)")
+
+
+# The diptych and its prompt, in pixels (Sec. 4.3, 4.4). Photos are (H, W, 3) uint8.
+
+MARGIN = 1.2  # the crop's side, in lengths of the query's box
+BLANK = 128  # the grey of a crop where it shows nothing
+
+
+class Prompt(NamedTuple):
+    """What says which object is meant. In a batch, each part has one more axis in front."""
+
+    mask: Tensor  # (1, 1, H, W) uint8, on the whole diptych; the target's side is empty
+    crop: Tensor  # (3, 1, S, S) uint8
+    box: Tensor  # (4,), the crop's x0, y0, x1, y1 on the diptych; all 0 if there is no crop
+
+    @classmethod
+    def of(cls, batch: Batch, prefix: str = "") -> "Prompt":
+        return cls(batch[prefix + "mask"], batch[prefix + "crop"], batch[prefix + "box"])
+
+
+def view_widths(
+    shapes: Sequence[Sequence[int]], height: int, token: int, one_of_each: bool = False
+) -> tuple[int, int]:
+    """Each view becomes a square or 16:9, as the paper's 448x448 and 448x800 are.
+
+    shapes: of the query's view and the target's. token: pixels along the side of one.
+    one_of_each: the narrower is the square, so that all the diptychs of a batch are alike.
+    """
+    wide = round(height * 16 / 9 / token) * token
+    query_aspect = shapes[0][1] / shapes[0][0]
+    target_aspect = shapes[1][1] / shapes[1][0]
+    if one_of_each:
+        return (height, wide) if query_aspect <= target_aspect else (wide, height)
+    query_width = wide if query_aspect > 1.3 else height
+    target_width = wide if target_aspect > 1.3 else height
+    return query_width, target_width
+
+
+def diptych(query_view: list[np.ndarray], target_view: list[np.ndarray]) -> Tensor:
+    """Both views' frames, each (H, its own width, C) -> (C, T, H, W) uint8.
+
+    The query's view is on the left, as in the appendix, so the diptych flips with the direction.
+    """
+    return torch.cat([as_video(query_view), as_video(target_view)], dim=-1)
+
+
+def crop_box(query: np.ndarray) -> np.ndarray:
+    """The local crop's corners [[x0, y0], [x1, y1]], as shares of the photo's width and height."""
+    # The paper takes "the union bounding box". Only the first frame's mask exists at inference.
+    tight = box_of(query)
+    centre = tight.mean(0)
+    return (centre + MARGIN * (tight - centre)).clip(0, 1)
+
+
+def make_prompt(
+    photo: np.ndarray,
+    query: np.ndarray,
+    widths: tuple[int, int],
+    cfg: XTrackConfig,
+    with_crop: bool = True,
+) -> Prompt:
+    """photo: the query's frame, at its full size. query: (H, W) bool, on that frame."""
+    left = resize(query, widths[0], cfg.size)  # (H, query's width, 1)
+    right = np.zeros((cfg.size, widths[1], 1), np.uint8)
+    mask = diptych([left], [right])
+
+    is_small = 0 < np.count_nonzero(query) <= cfg.small_below * query.size
+    if with_crop and cfg.crop and is_small:
+        box = crop_box(query)
+        crop = resize(photo, cfg.crop, cfg.crop, box)
+    else:
+        box = np.zeros((2, 2))
+        crop = np.full((cfg.crop, cfg.crop, 3), BLANK, np.uint8)
+    box_on_diptych = torch.tensor(box * (widths[0], cfg.size)).float().flatten()
+    return Prompt(mask, as_video([crop]), box_on_diptych)
+
+
+# The network. The DiT sees one sequence: [the diptych's tokens, the query's, the local crop's].
+
+# The paper tells tokens apart by their content alone. We add a learned type embedding for each of
+# these kinds, which starts at zero.
 QUERY_VIEW, TARGET_VIEW, CONDITION, CROP, CONTEXT = range(5)
-CUE_SIDE = 4  # values of the colour cue along each side of a token
+
+
+class Codec(Protocol):
+    """Between videos in [-1, 1] and latents. In the paper it is Wan's frozen VAE."""
+
+    stride: tuple[int, int]  # frames, and pixels along each side, of one latent cell
+    spacing: int  # between the position ids of two latent frames
+
+    def encode(self, video: Tensor, /) -> Tensor: ...
+
+    def decode(self, z: Tensor, /) -> Tensor: ...
 
 
 class Clip(NamedTuple):
@@ -34,103 +140,151 @@ class Clip(NamedTuple):
     split: Tensor  # (B,)
 
 
-class Query(NamedTuple):
+@dataclass
+class Condition:
+    """c, the encoded prompt."""
+
     z_cond: Tensor  # (B, C, 1, h, w); the target's side is zeros, which no empty mask encodes to
-    cover: Tensor  # (B, tokens of one frame), the share of each that the query covers
     z_crop: Tensor  # (B, C, 1, s, s); zeros where there is no crop
-    box: Tensor  # (B, 4), the crop's corners on the canvas, in pixels
-    cue: Tensor  # (B, N, K), for each token of the diptych; K is 0 in the paper's model
+    box: Tensor  # (B, 4), the crop's corners on the diptych, in pixels
 
-    def times(self, keep: Tensor) -> "Query":
-        """keep: (B,), 0 to drop an example's query. Guidance has nothing else to drop."""
-        return Query(*(part * keep.view(-1, *[1] * (part.ndim - 1)) for part in self))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Condition":
+        return replace(self, **{name: change(part) for name, part in vars(self).items()})
 
 
-def interpolate(z_0: Tensor, z_1: Tensor, t: Tensor) -> Tensor:
-    """Eq. 1. t: (B,)."""
-    return torch.lerp(z_0, z_1, t.view(-1, 1, 1, 1, 1))
+def drop_condition(c: Condition, dropped: Tensor) -> Condition:
+    """Zeros for the examples that are `dropped` (B,), as classifier-free guidance needs."""
+
+    def drop(part: Tensor) -> Tensor:
+        kept = part.clone()
+        kept[dropped] = 0
+        return kept
+
+    return c.map(drop)
 
 
-def level(scores: Tensor) -> Tensor:
-    """Where to cut one view's scores (..., H, W), which run from -1 to 1: halfway up to their peak.
-
-    For a sure mask that is 0. But one step gives the mean of all likely masks, in which a doubtful
-    object is dim. Below -0.5 nothing is visible.
-    """
-    return ((scores.amax((-2, -1), keepdim=True) - 1) / 2).clamp(-0.5, 0)
+def no_condition(c: Condition) -> Condition:
+    return c.map(torch.zeros_like)
 
 
-def masks_of(scores: Tensor, split: int) -> Tensor:
-    """A diptych's scores (..., H, W) -> bool."""
-    return torch.cat([view > level(view) for view in scores.tensor_split([split], -1)], dim=-1)
-
-
-def grid(frames: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """(N, 3): every combination, in the order of the tokens."""
-    return torch.cartesian_prod(frames, rows, columns)
-
-
-def crop_places(box: Tensor, side: int, token: int) -> Tensor:
-    """Where the middles of a crop's side x side tokens lie among the canvas's: (B, side^2, 3)."""
-    steps = (torch.arange(side, device=box.device) + 0.5) / side
-    shares = grid(steps.new_zeros(1), steps, steps)[:, 1:]
-    first, last = box[:, None, [1, 0]], box[:, None, [3, 2]]  # row, then column
-    return F.pad((first + shares * (last - first)) / token - 0.5, (1, 0))  # all in frame 0
+def crop_position_ids(box: Tensor, side: int, token: int) -> Tensor:
+    """Where a crop's side x side tokens lie among the first frame's (Sec. 4.4): (B, side^2, 3)."""
+    middles = (torch.arange(side, device=box.device) + 0.5) / side
+    shares = torch.cartesian_prod(middles, middles)  # (side^2, 2): row, column
+    top_left = box[:, None, [1, 0]]  # (B, 1, 2)
+    bottom_right = box[:, None, [3, 2]]
+    pixels = top_left + shares * (bottom_right - top_left)  # (B, side^2, 2)
+    rows_and_columns = pixels / token - 0.5  # fractional; a token's id is that of its middle
+    return F.pad(rows_and_columns, (1, 0))  # all in frame 0
 
 
 class XTrack(nn.Module):
-    def __init__(self, cfg: XTrackConfig, dit: DiT, codec: WanVAE | PixelCodec) -> None:
+    def __init__(self, cfg: XTrackConfig, dit: DiT, codec: Codec) -> None:
         super().__init__()
-        self.cfg, self.dit, self.codec = cfg, dit, codec
-        self.kinds = nn.Parameter(torch.zeros(5, dit.cfg.width))
+        self.cfg = cfg
+        self.dit = dit
+        self.codec = codec
+        self.kinds = nn.Parameter(torch.zeros(5, dit.cfg.width))  # the type embedding
         self.cell = codec.stride[1]  # pixels along a side of a latent cell
         self.token = self.cell * PATCH  # and of a token
-        if cfg.cue:
-            self.cue_projector = nn.Linear(CHANNELS * CUE_SIDE**2, dit.cfg.width, bias=False)
 
-    def for_inference(self, dtype: torch.dtype) -> None:
-        """Merge any LoRA, and store the weights as the kernels want them."""
-        merge_lora(self.dit)
-        layouts = {nn.Conv2d: torch.channels_last, nn.Conv3d: torch.channels_last_3d}
-        for layer in [*self.dit.blocks.modules(), *self.codec.modules()]:
-            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
-                layer.to(dtype)  # or autocast would, at every pass
-            for kind, layout in layouts.items():
-                if isinstance(layer, kind):
-                    layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+    def forward(
+        self, z_t: Tensor, t: Tensor, clip: Clip, c: Condition, asked: AttentionRows | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The velocity v(z_t, t, c) of Eq. 4 and, if it is asked for, p of Eq. 6. t: (B,)."""
+        x, position_ids = self.tokens(z_t, clip, c)  # (B, N, D), (B, N, 3)
+        if asked:  # it weighs the diptych's tokens only
+            others = x.shape[1] - asked.weights.shape[1]
+            asked = AttentionRows(asked.rows, F.pad(asked.weights, (0, others)))
+        # Wan runs from noise at tau = 1000 to data at 0. Here the video takes the noise's place.
+        tau = 1000 * (1 - t)
+        out, p = self.dit(x, position_ids, tau, z_t.shape, asked)
+        return self.velocity(out, clip), p
 
-    def on_left(self, split: Tensor, columns: int, pixels: int) -> Tensor:
-        """(B, 1, 1, 1, columns): which columns, each so many pixels wide, are the query view's."""
-        left = torch.arange(columns, device=split.device) * pixels < split[:, None]
-        return left[:, None, None, None]
+    def velocity(self, out: Tensor, clip: Clip) -> Tensor:
+        return -out  # Wan gives noise - data
+
+    def tokens(self, z_t: Tensor, clip: Clip, c: Condition) -> tuple[Tensor, Tensor]:
+        """The unified sequence (Eq. 5), and each token's frame, row and column."""
+        B, _, Tz, h, w = z_t.shape
+        frames = torch.arange(Tz, device=z_t.device) * self.codec.spacing
+        rows = torch.arange(h // PATCH, device=z_t.device)
+        columns = torch.arange(w // PATCH, device=z_t.device)
+        ids = torch.cartesian_prod(frames, rows, columns).float().expand(B, -1, -1)  # (B, n, 3)
+        left = ids[..., 2:] * self.token < clip.split.view(B, 1, 1)  # (B, n, 1)
+        views = torch.where(left, self.kinds[QUERY_VIEW], self.kinds[TARGET_VIEW])  # (B, n, D)
+
+        parts = [(self.video_tokens(z_t, views, c), ids), self.query_tokens(c, ids)]
+        if self.cfg.crop and self.cfg.crop_tokens:
+            parts.append(self.crop_tokens(c))
+        if self.cfg.noise:  # z_t no longer shows the video, which costs as many tokens again
+            parts.append((self.dit.embed(clip.z_rgb) + views + self.kinds[CONTEXT], ids))
+        tokens, position_ids = zip(*parts, strict=True)
+        return torch.cat(tokens, dim=1), torch.cat(position_ids, dim=1)
+
+    def video_tokens(self, z_t: Tensor, views: Tensor, c: Condition) -> Tensor:
+        return self.dit.embed(z_t) + views
+
+    def query_tokens(self, c: Condition, video_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """They share the position ids of the video's first frame."""
+        x = self.dit.embed(c.z_cond) + self.kinds[CONDITION]  # (B, tokens of one frame, D)
+        return x, video_ids[:, : x.shape[1]]
+
+    def crop_tokens(self, c: Condition) -> tuple[Tensor, Tensor]:
+        x = self.dit.embed(c.z_crop) + self.kinds[CROP]  # (B, side^2, D)
+        return x, crop_position_ids(c.box, self.cfg.crop // self.token, self.token)
+
+    # From pixels to latents and back. Each view is coded alone, so neither bleeds into the other.
+
+    def clip(self, video: Tensor, split: Tensor, seeds: list[int]) -> Clip:
+        """video: (B, 3, T, H, W) uint8. seeds: of each example's noise, if the path needs any."""
+        z_rgb = self.encode(video, split)
+        if not self.cfg.noise:
+            return Clip(z_rgb, z_rgb, split)
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        noise = torch.stack([torch.randn(z_rgb.shape[1:], generator=g) for g in generators])
+        return Clip(z_rgb, noise.to(z_rgb), split)
+
+    def condition(self, prompt: Prompt, video: Tensor, split: Tensor) -> Condition:
+        z_cond = self.encode(prompt.mask, split, only_left=True)  # (B, C, 1, h, w)
+        has_crop = prompt.box.any(1)  # (B,)
+        if self.cfg.crop_tokens and has_crop.any():
+            z_crop = self.encode_view(prompt.crop) * has_crop.view(-1, 1, 1, 1, 1)
+        else:
+            side = self.cfg.crop // self.cell
+            z_crop = z_cond.new_zeros(*z_cond.shape[:3], side, side)
+        return Condition(z_cond, z_crop, prompt.box)
 
     @torch.no_grad()
     def encode_view(self, pixels: Tensor) -> Tensor:
         """(B, 3 or 1, T, H, W) uint8. A mask is a grey video, from black to white."""
-        return self.codec.encode(pixels.expand(-1, 3, -1, -1, -1) / 127.5 - 1).float()
+        video = pixels.expand(-1, 3, -1, -1, -1) / 127.5 - 1
+        return self.codec.encode(video).float()
 
-    def encode(self, diptych: Tensor, split: Tensor, only_left: bool = False) -> Tensor:
-        """Each view alone, so that neither bleeds into the other; then joined along the width."""
-        z = []
-        for pixels, at in zip(diptych.split(1), split.tolist(), strict=True):
-            left, right = self.encode_view(pixels[..., :at]), pixels[..., at:]
+    def encode(self, diptychs: Tensor, split: Tensor, only_left: bool = False) -> Tensor:
+        """only_left: zeros in place of the target's side."""
+        latents = []
+        for pixels, at in zip(diptychs.split(1), split.tolist(), strict=True):
+            left = self.encode_view(pixels[..., :at])
             if only_left:
-                z.append(F.pad(left, (0, right.shape[-1] // self.cell)))
+                right = left.new_zeros(*left.shape[:-1], (pixels.shape[-1] - at) // self.cell)
             else:
-                z.append(torch.cat([left, self.encode_view(right)], dim=-1))
-        return torch.cat(z)
+                right = self.encode_view(pixels[..., at:])
+            latents.append(torch.cat([left, right], dim=-1))
+        return torch.cat(latents)
 
     @torch.no_grad()
     def decode_pixels(self, z: Tensor, split: Tensor) -> Tensor:
-        """(B, 3, T, H, W) in [-1, 1], again each view alone."""
+        """(B, 3, T, H, W) in [-1, 1]."""
         diptychs = []
         for latent, at in zip(z.split(1), (split // self.cell).tolist(), strict=True):
-            views = [self.codec.decode(view) for view in latent.tensor_split([at], dim=-1)]
-            diptychs.append(torch.cat(views, dim=-1).float())
+            left = self.codec.decode(latent[..., :at])
+            right = self.codec.decode(latent[..., at:])
+            diptychs.append(torch.cat([left, right], dim=-1).float())
         return torch.cat(diptychs)
 
     def decode(self, z: Tensor, split: Tensor) -> Tensor:
-        """Scores (B, 1, T, H, W): 1 on the object and -1 off it. `masks_of` cuts them."""
+        """Scores (B, 1, T, H, W): 1 on the object and -1 off it."""
         return self.decode_pixels(z, split).mean(1, keepdim=True)
 
     def pool(self, masks: Tensor, pixels: int) -> Tensor:
@@ -139,107 +293,172 @@ class XTrack(nn.Module):
         first = masks[:, :, :1].expand(-1, -1, frames - 1, -1, -1)  # it has a latent to itself
         return F.avg_pool3d(torch.cat([first, masks], dim=2), (frames, pixels, pixels))
 
-    def clip(self, video: Tensor, split: Tensor, seeds: list[int]) -> Clip:
-        """video: (B, 3, T, H, W) uint8. seeds: of each example's noise, if the path needs any."""
-        z_0 = z_rgb = self.encode(video, split)
-        if self.cfg.noise:
-            draws = (torch.Generator().manual_seed(seed) for seed in seeds)
-            z_0 = torch.stack([torch.randn(z_rgb.shape[1:], generator=g) for g in draws]).to(z_rgb)
-        return Clip(z_rgb, z_0, split)
+    def on_left(self, split: Tensor, columns: int, pixels: int) -> Tensor:
+        """(B, 1, 1, 1, columns): which columns, each so many pixels wide, are the query view's."""
+        left = torch.arange(columns, device=split.device) * pixels < split[:, None]
+        return left[:, None, None, None]
 
-    def query(self, prompt: Prompt, video: Tensor, split: Tensor) -> Query:
-        z_cond = self.encode(prompt.mask, split, only_left=True)
-        side = self.cfg.crop // self.cell
-        z_crop = z_cond.new_zeros(*z_cond.shape[:3], side, side)
-        if self.cfg.crop_tokens and prompt.box.any():
-            z_crop = self.encode_view(prompt.crop) * prompt.box.any(1).view(-1, 1, 1, 1, 1)
-        cover = self.pool(prompt.mask / 255, self.token).flatten(1)
-        cue = cover.new_zeros(len(cover), 0, 0)
-        if self.cfg.cue:
-            fine = self.pool(colour_cue(video, prompt.crop), self.token // CUE_SIDE)
-            cue = patchify(fine, CUE_SIDE)
-        return Query(z_cond, cover, z_crop, prompt.box, cue)
+    # For the negative and the cycle.
 
-    def tokens(self, z_t: Tensor, clip: Clip, query: Query) -> tuple[Tensor, Tensor]:
-        """The whole sequence (B, N, D), and each token's frame, row and column (B, N, 3)."""
-        B, _, Tz, h, w = z_t.shape
-        frames, rows, columns = (
-            torch.arange(n, device=z_t.device).float() for n in (Tz, h // PATCH, w // PATCH)
-        )
-        places = grid(frames * self.codec.spacing, rows, columns).expand(B, -1, -1)
-        left = places[..., 2:] * self.token < clip.split.view(B, 1, 1)
-        views = torch.where(left, self.kinds[QUERY_VIEW], self.kinds[TARGET_VIEW])
-        hint = self.cue_projector(query.cue) if self.cfg.cue else 0
-        parts = [(self.dit.embed(z_t) + views + hint, places)]
-
-        # The query's tokens take the places of the first frame's.
-        x = self.dit.embed(query.z_cond) + self.kinds[CONDITION]
-        at = places[:, : x.shape[1]]
-        if self.cfg.condition_tokens:
-            order = query.cover.argsort(dim=1, descending=True, stable=True)
-            x, at = (
-                p.take_along_dim(order[:, : self.cfg.condition_tokens, None], 1) for p in (x, at)
-            )
-        parts.append((x, at))
-        if self.cfg.crop and self.cfg.crop_tokens:
-            at = crop_places(query.box, self.cfg.crop // self.token, self.token)
-            parts.append((self.dit.embed(query.z_crop) + self.kinds[CROP], at))
-        if self.cfg.noise:  # z_t no longer shows the video, which costs as many tokens again
-            parts.append((self.dit.embed(clip.z_rgb) + views + self.kinds[CONTEXT], places))
-        x, places = (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
-        return x, places
-
-    def forward(
-        self, z_t: Tensor, t: Tensor, clip: Clip, query: Query, probe: Probe | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The velocity v(z_t, t, c) of Eq. 4, and for a probe on the diptych's tokens, p."""
-        x, places = self.tokens(z_t, clip, query)
-        if probe:
-            probe = Probe(
-                probe.rows, F.pad(probe.weights, (0, x.shape[1] - probe.weights.shape[1]))
-            )
-        # Wan runs from noise at tau = 1000 to data at 0, and gives noise - data. The video plays
-        # the part of the noise, so time and the sign both turn round.
-        out, p = self.dit(x, places, 1000 * (1 - t), z_t.shape, probe)
-        if self.cfg.base == "none":  # too narrow to carry the video through, it gives the mask
-            return out - clip.z_0, p
-        return -out, p
-
-    def estimate(self, clip: Clip, query: Query) -> Tensor:
+    def estimate(self, clip: Clip, c: Condition) -> Tensor:
         """z_mask in one step from t = 0, with gradients: the f of Eq. 9 and 10."""
-        return clip.z_0 + self(clip.z_0, clip.z_0.new_zeros(len(clip.z_0)), clip, query)[0]
+        t = clip.z_0.new_zeros(len(clip.z_0))
+        v, _ = self(clip.z_0, t, clip, c)
+        return clip.z_0 + v
 
     def swap(self, z: Tensor, split: Tensor) -> Tensor:
         """The two views change sides."""
-        shifts = (-split // self.cell).tolist()
-        return torch.stack([one.roll(by, -1) for one, by in zip(z, shifts, strict=True)])
+        cells = (split // self.cell).tolist()
+        return torch.stack([one.roll(-at, -1) for one, at in zip(z, cells, strict=True)])
 
-    def turned_round(self, clip: Clip, query: Query, z_mask: Tensor) -> tuple[Clip, Query]:
-        """For the cycle: the target becomes the query's view, and its mask the query."""
-        z_rgb, z_0, z_mask = (self.swap(z, clip.split) for z in (clip.z_rgb, clip.z_0, z_mask))
-        split = z_mask.shape[-1] * self.cell - clip.split
-        z_cond = z_mask[:, :, :1] * self.on_left(split, z_mask.shape[-1], self.cell)
-        cover = z_cond.new_zeros(len(split), 0)
-        if self.cfg.condition_tokens:
-            belief = self.pool(self.decode(z_cond, split) + 1, self.token)
-            cover = (belief * self.on_left(split, belief.shape[-1], self.token)).flatten(1)
-        blank = query.times(torch.zeros_like(split))  # a crop needs a hard box, with no gradient
-        return Clip(z_rgb, z_0, split), blank._replace(z_cond=z_cond, cover=cover)
+    def reversed_inputs(self, clip: Clip, c: Condition, z_mask: Tensor) -> tuple[Clip, Condition]:
+        """Eq. 10: the target becomes the query's view, and its mask in `z_mask` the query."""
+        w = z_mask.shape[-1]
+        split = w * self.cell - clip.split
+        back = Clip(self.swap(clip.z_rgb, clip.split), self.swap(clip.z_0, clip.split), split)
+        first_frame = self.swap(z_mask, clip.split)[:, :, :1]  # (B, C, 1, h, w)
+        z_cond = first_frame * self.on_left(split, w, self.cell)
+        # There is no crop, since that needs a hard box, which has no gradient.
+        return back, replace(no_condition(c), z_cond=z_cond)
 
-    @torch.no_grad()
-    def path(self, clip: Clip, query: Query, cfg: SamplerConfig) -> Iterator[Tensor]:
-        """z after each Euler step. The last is z_mask."""
-        z = clip.z_0
-        for step in range(cfg.steps):
-            t = z.new_full((len(z),), step / cfg.steps)
-            v, _ = self(z, t, clip, query)
-            if cfg.guidance != 1:
-                v_none, _ = self(z, t, clip, query.times(torch.zeros_like(t)))
-                v = v_none + cfg.guidance * (v - v_none)
-            yield (z := z + v / cfg.steps)
 
-    def predict(self, video: Tensor, split: Tensor, prompt: Prompt, cfg: SamplerConfig) -> Tensor:
-        """Pixels in, and the masks' scores out: (B, 1, T, H, W)."""
-        clip = self.clip(video, split, [0] * len(video))
-        [z_mask] = deque(self.path(clip, self.query(prompt, video, split), cfg), maxlen=1)
-        return self.decode(z_mask, split)
+# The sampler (appendix).
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """XTrack's sampler"""
+
+    steps: int = flag(1, "Euler steps", least=1)
+    guidance: float = flag(1.0, "scale of classifier-free guidance; 1 for none")
+
+
+PAPER_SAMPLER = SamplerConfig(steps=50, guidance=3.5)
+
+
+@torch.no_grad()
+def euler_steps(model: XTrack, clip: Clip, c: Condition, cfg: SamplerConfig) -> Iterator[Tensor]:
+    """Follow the velocity from t = 0 to 1. Yields z after each step; the last is z_mask."""
+    z = clip.z_0
+    for step in range(cfg.steps):
+        t = z.new_full((len(z),), step / cfg.steps)  # (B,)
+        v, _ = model(z, t, clip, c)
+        if cfg.guidance != 1:
+            v_unconditional, _ = model(z, t, clip, no_condition(c))
+            v = v_unconditional + cfg.guidance * (v - v_unconditional)
+        z = z + v / cfg.steps
+        yield z
+
+
+def sample(
+    model: XTrack, video: Tensor, split: Tensor, prompt: Prompt, cfg: SamplerConfig
+) -> Tensor:
+    """Diptychs (B, 3, T, H, W) uint8 -> their masks' scores (B, 1, T, H, W), from -1 to 1."""
+    clip = model.clip(video, split, seeds=[0] * len(video))
+    c = model.condition(prompt, video, split)
+    for z in euler_steps(model, clip, c, cfg):
+        z_mask = z
+    return model.decode(z_mask, split)
+
+
+# The training step.
+
+
+def interpolate(z_0: Tensor, z_1: Tensor, t: Tensor) -> Tensor:
+    """Eq. 1: z_t = (1 - t) z_0 + t z_1. t: (B,)."""
+    return torch.lerp(z_0, z_1, t.view(-1, 1, 1, 1, 1))
+
+
+def xtrack_loss(model: XTrack, batch: Batch, cfg: FlowLossConfig) -> dict[str, Tensor]:
+    """L = L_flow + lambda_align L_align + lambda_neg L_neg + lambda_cycle L_cycle.
+
+    batch: from data.Clips. Returns L as "loss", and its terms, each (B,).
+    """
+    video = batch["video"]  # (B, 3, T, H, W) uint8
+    masks = batch["masks"] / 255  # (B, 1, T, H, W), the truth in both views
+    labelled = batch["known"].expand_as(masks).float()  # 0 where that truth is unknown
+    split = batch["split"]  # (B,)
+    t = batch["t"]  # (B,)
+
+    clip = model.clip(video, split, batch["seed"].tolist())
+    z_mask = model.encode(batch["masks"], split)  # (B, C, Tz, h, w)
+    c = model.condition(Prompt.of(batch), video, split)
+    cover = model.pool(masks, model.cell)  # (B, 1, Tz, h, w), the object's share of each cell
+    known = model.pool(labelled, model.cell) == 1
+    weight = known * cfg.cell_weight(cover)
+    left = model.on_left(split, z_mask.shape[-1], model.cell)  # (B, 1, 1, 1, w)
+
+    # One pass gives the velocity and the attention.
+    asked = None
+    if cfg.align_weight:
+        token_cover = model.pool(masks * labelled, model.token)  # (B, 1, Tz, h / 2, w / 2)
+        token_left = model.on_left(split, token_cover.shape[-1], model.token)
+        asked, foreground = foreground_rows(token_cover, token_left)
+    z_t = interpolate(clip.z_0, z_mask, t)
+    v, p = model(z_t, t, clip, drop_condition(c, ~batch["conditioned"]), asked)
+
+    terms = {"flow": flow_loss(v, clip.z_0, z_mask, weight)}  # Eq. 4
+    total = terms["flow"]
+    if asked:
+        terms["align"] = (
+            alignment_loss(p, foreground, cfg.gamma) * batch["conditioned"]
+        )  # Eq. 6 to 8
+        total = total + cfg.align_weight * terms["align"]
+
+    # Later than t = 0 the input shows the answer, so only examples at 0 get the other two passes.
+    estimate = z_t + v  # for those, this is model.estimate(clip, c)
+    if cfg.negative_weight:
+        other_cover = model.pool(batch["other_masks"] / 255, model.cell)
+        objects = torch.maximum(cover, other_cover) * known * ~left  # both, in the target view
+        chosen = batch["has_other"] & objects.flatten(1).any(1)  # (B,)
+        terms["negative"] = torch.zeros_like(t)
+        if chosen.any():
+            wrong = ask_for_other(model, batch, clip, chosen)
+            loss = negative_loss(estimate[chosen], wrong, objects[chosen], cfg.margin)  # Eq. 9
+            terms["negative"][chosen] = loss
+        total = total + cfg.negative_weight * terms["negative"]
+    if cfg.cycle_weight:
+        starts_in_target = (cover * ~left)[:, :, 0].flatten(1).any(1)  # (B,)
+        chosen = batch["second_pass"] & starts_in_target
+        terms["cycle"] = torch.zeros_like(t)
+        if chosen.any():
+            z_back = ask_back(model, clip, c, estimate, chosen)  # Eq. 10
+            loss = latent_cycle_loss(z_back, z_mask[chosen], (left * weight)[chosen])  # Eq. 11
+            terms["cycle"][chosen] = loss
+        total = total + cfg.cycle_weight * terms["cycle"]
+    return {"loss": total, **terms}
+
+
+def foreground_rows(cover: Tensor, left: Tensor) -> tuple[AttentionRows, Tensor]:
+    """F and w of Eq. 6: the rows to ask for, and which of them (B, R) are in F and not padding.
+
+    cover: (B, 1, Tz, rows, columns), the object's share of each token. left: the query's columns.
+    """
+
+    def one_view(side: Tensor) -> Tensor:
+        share = (cover * side).flatten(1)  # (B, N)
+        # Scaled to a peak of 1, or an object that fills no token by half would have no F.
+        return share / share.amax(1, keepdim=True).clamp(min=1e-6)
+
+    w = one_view(left)
+    in_target = one_view(~left)
+    in_f = (in_target > 0.5) & w.any(1, keepdim=True)  # (B, N)
+    largest_f = int(in_f.sum(1).max())
+    count = 32 * (1 + largest_f // 32)  # few shapes, for torch.compile
+    rows = in_target.topk(min(count, in_target.shape[1])).indices  # (B, R)
+    return AttentionRows(rows, w), in_f.gather(1, rows)
+
+
+def ask_for_other(model: XTrack, batch: Batch, clip: Clip, chosen: Tensor) -> Tensor:
+    """The chosen examples' z_mask, with the hard negative's prompt in place of their own."""
+    clip = Clip(*(part[chosen] for part in clip))
+    prompt = Prompt(*(part[chosen] for part in Prompt.of(batch, "other_")))
+    return model.estimate(clip, model.condition(prompt, batch["video"][chosen], clip.split))
+
+
+def ask_back(model: XTrack, clip: Clip, c: Condition, estimate: Tensor, chosen: Tensor) -> Tensor:
+    """The chosen examples' z_mask, with their estimate in the target view as the query."""
+    clip = Clip(*(part[chosen] for part in clip))
+    c = c.map(lambda part: part[chosen])
+    back, c_back = model.reversed_inputs(clip, c, estimate[chosen])
+    return model.swap(model.estimate(back, c_back), back.split)  # each view on its own side again

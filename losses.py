@@ -5,18 +5,66 @@ Every loss is (B,), one an example, so that a batch can be split over any number
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import LossConfig
+from common.flags import flag
 
 if TYPE_CHECKING:  # XTrack does not import CCMP
     from model import CCMP, Pair, Prediction
 
 # CCMP. Masks and logits are (B, 1, H, W), and masks may be soft. Read ttt.py next.
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """CCMP's losses (Eq. 1 to 4)"""
+
+    dice_weight: float = flag(5.0, "lambda_dice (Table 10)")
+    aux_weight: float = flag(1.0, "lambda_aux; 0 removes the auxiliary loss (Table 3)")
+    cycle_weight: float = flag(10.0, "lambda_cycle; 0 removes the cycle loss (Table 3)")
+    cycle_dice: float = flag(0.0, "weight of a Dice term in the cycle loss (Table 6)")
+    visibility_weight: float = 1.0
+    dice_smoothing: float = 1.0  # epsilon of Eq. 3; the paper says 1e-6 and its release uses 1
+
+    def mask_weight(self, visible: Tensor) -> Tensor:
+        """(B,): how much each example's masks count. In the paper all count alike."""
+        return torch.ones_like(visible)
+
+
+def ccmp_loss(
+    model: CCMP, pair: Pair, query: Tensor, mask: Tensor, visible: Tensor, cfg: LossConfig
+) -> dict[str, Tensor]:
+    """Eq. 1: L = L_mask + lambda_aux L_aux + lambda_cycle L_cycle.
+
+    mask: the truth in the target. visible: (B,), 0 or 1. Returns L as "loss", and its terms.
+    """
+    final, auxiliary = model.with_auxiliary(pair, query)
+    weight = cfg.mask_weight(visible)
+    terms = {}
+
+    terms["mask"] = weight * mask_loss(final.logits, mask, cfg.dice_weight, cfg.dice_smoothing)
+    total = terms["mask"]
+    if cfg.aux_weight:
+        aux = mask_loss(auxiliary.logits, mask, cfg.dice_weight, cfg.dice_smoothing)
+        terms["aux"] = weight * aux
+        total = total + cfg.aux_weight * terms["aux"]
+    if cfg.cycle_weight:
+        terms["cycle"] = weight * cycle_loss(model, pair, query, final.logits, cfg.cycle_dice)
+        total = total + cfg.cycle_weight * terms["cycle"]
+
+    # The paper trains visibility only afterwards, in stage 3. Its release also does here.
+    total = total + cfg.visibility_weight * deep_visibility_loss(final, auxiliary, visible, cfg)
+    return {"loss": total, **terms}
+
+
+def mask_loss(logits: Tensor, mask: Tensor, dice_weight: float, epsilon: float = 1.0) -> Tensor:
+    """Eq. 2."""
+    return bce_loss(logits, mask) + dice_weight * dice_loss(logits, mask, epsilon)
 
 
 def bce_loss(logits: Tensor, mask: Tensor) -> Tensor:
@@ -27,12 +75,21 @@ def bce_loss(logits: Tensor, mask: Tensor) -> Tensor:
 def dice_loss(logits: Tensor, mask: Tensor, epsilon: float = 1.0) -> Tensor:
     """Eq. 3, second line."""
     p = logits.sigmoid()
-    return 1 - (2 * (p * mask).sum((1, 2, 3)) + epsilon) / ((p + mask).sum((1, 2, 3)) + epsilon)
+    intersection = (p * mask).sum((1, 2, 3))
+    areas = (p + mask).sum((1, 2, 3))
+    return 1 - (2 * intersection + epsilon) / (areas + epsilon)
 
 
-def mask_loss(logits: Tensor, mask: Tensor, dice_weight: float, epsilon: float = 1.0) -> Tensor:
-    """Eq. 2."""
-    return bce_loss(logits, mask) + dice_weight * dice_loss(logits, mask, epsilon)
+def cycle_loss(
+    model: CCMP, pair: Pair, query: Tensor, logits: Tensor, dice_weight: float = 0.0
+) -> Tensor:
+    """Eq. 4: the predicted mask, as a query from the target to the source, should give the query.
+
+    The mask goes back soft and is not detached, so the gradient crosses both passes.
+    """
+    predicted = logits.sigmoid()  # in the target
+    reconstructed = model(pair.back, predicted).logits  # in the source
+    return mask_loss(reconstructed, query, dice_weight)
 
 
 def visibility_loss(logit: Tensor, visible: Tensor) -> Tensor:
@@ -40,64 +97,59 @@ def visibility_loss(logit: Tensor, visible: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logit, visible, reduction="none")
 
 
-def cycle_loss(
-    model: CCMP, pair: Pair, query: Tensor, logits: Tensor, dice_weight: float = 0.0
+def deep_visibility_loss(
+    final: Prediction, auxiliary: Prediction, visible: Tensor, cfg: LossConfig
 ) -> Tensor:
-    """Eq. 4: the predicted mask, asked back of the source, should give the query again.
-
-    The mask goes back soft and is not detached, so the gradient crosses both passes.
-    """
-    return mask_loss(model(pair.back, logits.sigmoid()).logits, query, dice_weight)
-
-
-def ccmp_loss(
-    model: CCMP, pair: Pair, query: Tensor, mask: Tensor, visible: Tensor, cfg: LossConfig
-) -> dict[str, Tensor]:
-    """Eq. 1 under "loss", and its unweighted terms. visible: (B,), 0 or 1."""
-    final, auxiliary = model.with_auxiliary(pair, query)
-    counts = torch.ones_like(visible) if cfg.absent_masks else visible
-
-    def supervise(prediction: Prediction) -> tuple[Tensor, Tensor]:
-        masks = counts * mask_loss(prediction.logits, mask, cfg.dice_weight, cfg.dice_smoothing)
-        # The paper trains visibility only afterwards; its release also does here, at both layers.
-        return masks, masks + cfg.visibility_weight * visibility_loss(
-            prediction.visibility, visible
-        )
-
-    masks, total = supervise(final)
-    terms = {"mask": masks}
-    if cfg.aux_weight:
-        terms["aux"], with_visibility = supervise(auxiliary)
-        total = total + cfg.aux_weight * with_visibility
-    if cfg.cycle_weight:
-        terms["cycle"] = counts * cycle_loss(model, pair, query, final.logits, cfg.cycle_dice)
-        total = total + cfg.cycle_weight * terms["cycle"]
-    return {"loss": total, **terms}
+    """The same at both of the last two blocks, as in the release."""
+    at_last = visibility_loss(final.visibility, visible)
+    before_last = visibility_loss(auxiliary.visibility, visible)
+    return at_last + cfg.aux_weight * before_last
 
 
-# XTrack. Latents are (B, C, Tz, h, w).
+# XTrack. Latents are (B, C, Tz, h, w). flow.xtrack_loss puts these together.
+
+
+@dataclass(frozen=True)
+class FlowLossConfig:
+    """XTrack's losses (Eq. 4 to 11)"""
+
+    align_weight: float = flag(0.5, "lambda_align")
+    gamma: float = flag(2.0, "the focal exponent of Eq. 7")
+    negative_weight: float = flag(0.5, "lambda_neg")
+    margin: float = flag(1.0, "m of Eq. 9, which the paper omits")
+    cycle_weight: float = flag(1.0, "lambda_cycle, which is 0 in stage 2")
+
+    def cell_weight(self, cover: Tensor) -> Tensor:
+        """How much each latent cell counts, given the object's share of it. In the paper, 1."""
+        return torch.ones_like(cover)
 
 
 def squared_error(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     """The mean over the cells that `weight` marks, or 0 if it marks none."""
-    weight = weight.expand_as(a).flatten(1)
-    return ((a - b).square().flatten(1) * weight).sum(1) / weight.sum(1).clamp(min=1e-6)
+    weight = weight.expand_as(a).flatten(1)  # (B, C * Tz * h * w)
+    error = (a - b).square().flatten(1)
+    return (error * weight).sum(1) / weight.sum(1).clamp(min=1e-6)
 
 
 def flow_loss(v: Tensor, z_0: Tensor, z_mask: Tensor, weight: Tensor) -> Tensor:
-    """XTrack Eq. 4. weight: 0 where the mask is unknown."""
+    """XTrack Eq. 2 and 4: the velocity should be that of the straight path from z_0 to z_mask.
+
+    weight: 0 where the mask is unknown.
+    """
     return squared_error(v, z_mask - z_0, weight)
 
 
 def alignment_loss(p: Tensor, foreground: Tensor, gamma: float, epsilon: float = 1e-6) -> Tensor:
-    """XTrack Eq. 6 to 8. p: (B, layers, R), from dit.read_out. foreground: (B, R), the rows in F.
+    """XTrack Eq. 6 to 8: the target's object should attend to the query's, in every layer.
 
+    p: (B, layers, R), from dit.attention_mass. foreground: (B, R), which of the rows are in F.
     lambda_vis is not defined in the paper. It is 1 here, or 0 where F is empty.
     """
-    share = (foreground / foreground.sum(1, keepdim=True).clamp(min=1))[:, None]
-    positive = -((p + epsilon).log() * share).sum(2)  # Eq. 6
-    # Eq. 7, detached: it weighs the layers, and is not itself to be lowered.
-    focal = (1 - (p.detach() * share).sum(2)).clamp(min=0) ** gamma
+    count = foreground.sum(1, keepdim=True).clamp(min=1)  # |F|
+    share = (foreground / count)[:, None]  # (B, 1, R); a sum weighted by it is the mean over F
+    positive = -((p + epsilon).log() * share).sum(2)  # Eq. 6, (B, layers)
+    mean_p = (p.detach() * share).sum(2)  # detached, since it only weighs the layers
+    focal = (1 - mean_p).clamp(min=0) ** gamma  # Eq. 7, (B, layers)
     return (focal * positive).mean(1)  # Eq. 8
 
 
@@ -107,7 +159,9 @@ def negative_loss(positive: Tensor, negative: Tensor, objects: Tensor, margin: f
     objects: the cells of the two in the target view. Right answers differ only there, so a margin
     on the whole view could be met only by spoiling the background.
     """
-    return (margin - squared_error(positive, negative, objects)).relu() * objects.flatten(1).any(1)
+    distance = squared_error(positive, negative, objects)
+    in_view = objects.flatten(1).any(1)
+    return (margin - distance).relu() * in_view
 
 
 def latent_cycle_loss(z_back: Tensor, z_query: Tensor, query_view: Tensor) -> Tensor:

@@ -3,23 +3,36 @@
     source --extractor--> features --pooled under the query--> condition token (CDT)
     target --embedding--> [CLS, CDT, registers, patches] --blocks--> mask head, visibility head
 
-The small preset adds two things: the query may enter at a later block, and cue.py may tell each
-patch how it matches. Read losses.py next, then ttt.py.
+The source is the picture in which the object is marked, the query is that mask, and the target is
+the picture to search. B is the batch, H x W the pixels, h x w the patches, N the tokens and D their
+width. Read losses.py next, then ttt.py.
 """
 
-import copy
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import ModelConfig
-from cue import Affinity, Appearance, cue_channels, dense_cue, first_guess
+from common.flags import flag
 from pretrained.convnext import ConvNeXt
-from pretrained.dino import normalise
+from pretrained.dino import DINOV3_VIT, normalise
 from pretrained.vit import ViT
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """CCMP's network (Sec. 3.1)"""
+
+    backbone: str = flag(DINOV3_VIT, "the ViT, by hub name or path; DINOv2 gives Table 5's row")
+    extractor: str | None = flag(None, "of source features (default: ConvNeXt-L, or a DINOv2 ViT)")
+    size: int = flag(512, "side of the network's input, in pixels", least=32, most=2048)
+    head: Literal["conv", "cosine"] = flag("conv", "the mask head; cosine is Appendix D's")
+    cells: int = flag(1, "mask logits along each side of a patch", least=1, most=16)
+    letterbox: bool = True  # pad pictures to a square at test time, as the release does
+    point_pool: bool = False  # shrink the query as the release does; see pool_object
 
 
 class Prediction(NamedTuple):
@@ -30,24 +43,25 @@ class Prediction(NamedTuple):
 def pool_object(
     features: Tensor, query: Tensor, by_point: bool = False, tau: float = 1e-6
 ) -> Tensor:
-    """z_s, the mean source feature under the query.
+    """Mask pooling: z_s, the mean source feature under the query.
 
     features: (B, C, h, w). query: (B, 1, H, W) in [0, 1]. Returns (B, C).
     """
     # The paper says only "resized". Its release samples 4 pixels in 256, and so loses two thirds
     # of 8x8 objects; averaging keeps them all.
-    weight = F.interpolate(query, features.shape[2:], mode="bilinear" if by_point else "area")
+    mode = "bilinear" if by_point else "area"
+    weight = F.interpolate(query, features.shape[2:], mode=mode)  # (B, 1, h, w)
     return (features * weight).sum((2, 3)) / (weight.sum((2, 3)) + tau)
 
 
 class ConvHead(nn.Sequential):
-    """Two convolutions over the patch tokens, giving cells x cells logits for each."""
+    """The mask head: patches (B, channels, h, w) -> logits (B, 1, h * cells, w * cells)."""
 
-    def __init__(self, width: int, cue: int, cells: int) -> None:
+    def __init__(self, channels: int, hidden: int, cells: int) -> None:
         super().__init__(
-            nn.Conv2d(width + cue, width // 2, 3, padding=1),
+            nn.Conv2d(channels, hidden, 3, padding=1),
             nn.ReLU(),
-            nn.Conv2d(width // 2, cells * cells, 1),
+            nn.Conv2d(hidden, cells * cells, 1),
             nn.PixelShuffle(cells),
         )
 
@@ -57,128 +71,132 @@ class CosineHead(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tau, self.beta = nn.Parameter(torch.tensor(10.0)), nn.Parameter(torch.tensor(5.0))
+        self.tau = nn.Parameter(torch.tensor(10.0))
+        self.beta = nn.Parameter(torch.tensor(5.0))
 
     def forward(self, patches: Tensor, cdt: Tensor) -> Tensor:
         """patches: (B, D, h, w). cdt: (B, D). Returns logits (B, 1, h, w)."""
-        return self.tau * F.cosine_similarity(patches, cdt[..., None, None])[:, None] - self.beta
+        cosine = F.cosine_similarity(patches, cdt[:, :, None, None])  # (B, h, w)
+        return self.tau * cosine[:, None] - self.beta
 
 
 class View:
-    """A batch of pictures, with all that depends on no query. Each part is made on first use."""
+    """A batch of pictures, and what the network makes of them before it sees any query."""
 
     def __init__(self, model: "CCMP", image: Tensor) -> None:
-        """image: (B, 3, H, W) in [0, 1]."""
-        self.model, self.image, self.grid = model, image, model.backbone.grid(image)
+        self.model = model
+        self.image = image  # (B, 3, H, W) in [0, 1]
+        self.grid = model.backbone.grid(image)  # h, w
+        self.cache: dict[nn.Module, Tensor] = {}
 
-    @cached_property
+    @property
     def features(self) -> Tensor:
-        """F_s, (B, C, h, w)."""
-        if self.model.cfg.condition_block:
-            return self.frozen_pass[1].late
-        return self.model.extractor(normalise(self.image))
+        """As a source: F_s, (B, C, h, w)."""
+        return self.through(self.model.extractor)
 
-    @cached_property
+    @property
     def tokens(self) -> Tensor:
-        """(B, N, D), as they reach the block at which the query enters."""
-        if self.model.cfg.condition_block:
-            return self.frozen_pass[0]
-        return self.model.backbone.embed(normalise(self.image))
+        """As a target: [CLS, registers, patches], (B, N, D)."""
+        return self.through(self.model.backbone.embed)
 
-    @cached_property
-    def frozen_pass(self) -> tuple[Tensor, Appearance]:
-        """Where the query enters late, one pass of the frozen ViT gives tokens and features."""
-        vit, cfg = self.model.extractor, self.model.cfg
-        assert isinstance(vit, ViT)
-        states = vit.states(normalise(self.image))
-        early, late = vit.early_and_late(states, self.grid)
-        return states[cfg.condition_block], Appearance(self.image, early, late, cfg.cells)
+    def through(self, network: nn.Module) -> Tensor:
+        """A frozen network runs once, however many queries and TTT steps ask for its output."""
+        if any(p.requires_grad for p in network.parameters()):
+            return network(normalise(self.image))
+        if network not in self.cache:
+            self.cache[network] = network(normalise(self.image))
+        return self.cache[network]
 
 
 class Pair:
-    """A source and a target. Any number of queries and TTT steps can share one."""
+    """A source and a target. Any number of queries can share one."""
 
     def __init__(self, source: View, target: View) -> None:
-        self.source, self.target = source, target
-
-    @cached_property
-    def affinity(self) -> Affinity:
-        return Affinity(self.source.frozen_pass[1], self.target.frozen_pass[1])
+        self.source = source
+        self.target = target
 
     @cached_property
     def back(self) -> "Pair":
-        return Pair(self.target, self.source)
+        """The same two with their roles swapped, for the cycle."""
+        return type(self)(self.target, self.source)
+
+
+@dataclass
+class Input:
+    """What the ViT's blocks are given."""
+
+    tokens: Tensor  # (B, 1 + N, D): [CLS, CDT, registers, patches]
+    target: View
 
 
 class CCMP(nn.Module):
+    tunes_extractor = True  # in stage 2
+
     def __init__(self, cfg: ModelConfig, backbone: ViT, extractor: ViT | ConvNeXt) -> None:
-        """With cfg.condition_block set, `backbone` and `extractor` are the same pretrained ViT."""
         super().__init__()
-        self.cfg, self.extractor = cfg, extractor
-        self.backbone = copy.deepcopy(backbone) if backbone is extractor else backbone
-        if cfg.condition_block:  # the extractor's frozen pass stands in for these
-            del self.backbone.embed, self.backbone.blocks[: cfg.condition_block]
-        width, cue = backbone.width, cue_channels(cfg.cells) if cfg.cue else 0
-        self.projector = nn.Linear(extractor.width, width)
-        if cfg.cue:
-            self.cue_projector = nn.Linear(cue, width, bias=False)
-            nn.init.zeros_(self.cue_projector.weight)  # the pretrained blocks start undisturbed
-        self.mask_head = ConvHead(width, cue, cfg.cells) if cfg.head == "conv" else CosineHead()
+        self.cfg = cfg
+        self.extractor = extractor
+        self.backbone = backbone
+        self.projector = nn.Linear(extractor.width, backbone.width)
+        self.add_heads(backbone.width)
+
+    def add_heads(self, channels: int) -> None:
+        self.mask_head: nn.Module
+        if self.cfg.head == "conv":
+            self.mask_head = ConvHead(channels, self.backbone.width // 2, self.cfg.cells)
+        else:
+            self.mask_head = CosineHead()
         self.visibility_head = nn.Sequential(
-            nn.Linear(width + cue, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1)
+            nn.Linear(channels, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1)
         )
+
+    def view(self, image: Tensor) -> View:
+        return View(self, image)
+
+    def pair_of(self, source: View, target: View) -> Pair:
+        return Pair(source, target)
 
     def pair(self, source: Tensor, target: Tensor) -> Pair:
         """source, target: (B, 3, H, W) in [0, 1]. Their sizes may differ."""
-        return Pair(View(self, source), View(self, target))
-
-    def condition(self, pair: Pair, query: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens [CLS, CDT, registers, patches], (B, 1 + N, D), and any cue (B, K, h, w).
-
-        query: (B, 1, H, W) in [0, 1]. A pair of single pictures serves B queries at once.
-        """
-        cdt = self.projector(pool_object(pair.source.features, query, self.cfg.point_pool))
-        x, cue = pair.target.tokens.expand(len(query), -1, -1), None
-        if self.cfg.cue:
-            cue = dense_cue(pair.affinity, query)
-            hint = self.cue_projector(cue.flatten(2).mT)  # (B, h * w, D)
-            x = x + F.pad(hint, (0, 0, x.shape[1] - hint.shape[1], 0))
-        return torch.cat([x[:, :1], cdt[:, None].to(x), x[:, 1:]], dim=1), cue
-
-    def decode(self, pair: Pair, x: Tensor, cue: Tensor | None) -> Prediction:
-        """Both heads, on the tokens that leave any block."""
-        patches = self.backbone.patch_map(x, pair.target.grid)  # (B, D, h, w)
-        cls, cdt = self.backbone.norm(x[:, :2]).unbind(1)
-        if self.cfg.head == "cosine":
-            logits = self.mask_head(patches, cdt).float()
-        else:
-            logits = self.mask_head(
-                patches if cue is None else torch.cat([patches, cue], 1)
-            ).float()
-        if cue is not None:
-            logits = logits + F.interpolate(first_guess(cue), logits.shape[2:], mode="bilinear")
-            # Whether the object is there depends on how well it matches where it seems to be.
-            where = (
-                F.interpolate(logits.detach(), cue.shape[2:], mode="area").flatten(2).softmax(-1)
-            )
-            cls = torch.cat([cls, (cue.flatten(2) * where).sum(-1)], dim=1)
-        logits = F.interpolate(logits, pair.target.image.shape[2:], mode="bilinear")
-        return Prediction(logits, self.visibility_head(cls).float()[:, 0])
+        return self.pair_of(self.view(source), self.view(target))
 
     def forward(self, pair: Pair, query: Tensor) -> Prediction:
-        x, cue = self.condition(pair, query)
-        return self.decode(pair, self.backbone.run(x, pair.target.grid, self.backbone.blocks), cue)
+        """query: (B, 1, H, W) in [0, 1]. A pair of single pictures serves B queries at once."""
+        given = self.condition(pair, query)
+        x = self.backbone.run(given.tokens, pair.target.grid, self.backbone.blocks)  # (B, 1 + N, D)
+        return self.decode(x, given)
+
+    def condition(self, pair: Pair, query: Tensor) -> Input:
+        """Make the condition token, and put it among the target's tokens."""
+        z_s = pool_object(pair.source.features, query, self.cfg.point_pool)  # (B, C)
+        x = pair.target.tokens.expand(len(query), -1, -1)  # (B, N, D)
+        cdt = self.projector(z_s)[:, None].to(x)  # (B, 1, D)
+        tokens = torch.cat([x[:, :1], cdt, x[:, 1:]], dim=1)  # (B, 1 + N, D)
+        return Input(tokens, pair.target)
+
+    def decode(self, x: Tensor, given: Input) -> Prediction:
+        """x: (B, 1 + N, D), the tokens that leave any block."""
+        patches = self.backbone.patch_map(x, given.target.grid)  # (B, D, h, w)
+        cls, cdt = self.backbone.norm(x[:, :2]).unbind(1)  # each (B, D)
+        logits = self.mask_logits(patches, cdt, given)  # (B, 1, h, w), if cells is 1
+        visibility = self.visibility_logit(cls, logits, given)  # (B,)
+        logits = F.interpolate(logits, given.target.image.shape[2:], mode="bilinear")
+        return Prediction(logits, visibility)
+
+    # The paper's heads read the tokens alone. A subclass's may also use the other arguments.
+
+    def mask_logits(self, patches: Tensor, cdt: Tensor, given: Input) -> Tensor:
+        if self.cfg.head == "cosine":
+            return self.mask_head(patches, cdt).float()
+        return self.mask_head(patches).float()
+
+    def visibility_logit(self, cls: Tensor, logits: Tensor, given: Input) -> Tensor:
+        return self.visibility_head(cls).float()[:, 0]
 
     def with_auxiliary(self, pair: Pair, query: Tensor) -> tuple[Prediction, Prediction]:
         """The final prediction, and that of the same heads one block earlier (Sec. 3.3)."""
-        x, cue = self.condition(pair, query)
-        x = self.backbone.run(x, pair.target.grid, self.backbone.blocks[:-1])
-        last = self.backbone.run(x, pair.target.grid, self.backbone.blocks[-1:])
-        return self.decode(pair, last, cue), self.decode(pair, x, cue)
-
-    def set_stage(self, stage: int) -> None:
-        """Stage 1 trains what is new, stage 2 everything, and stage 3 the visibility head."""
-        self.requires_grad_(stage != 3)
-        self.visibility_head.requires_grad_(True)
-        self.backbone.requires_grad_(stage == 2)
-        self.extractor.requires_grad_(stage == 2 and not self.cfg.condition_block)
+        given = self.condition(pair, query)
+        blocks = self.backbone.blocks
+        before_last = self.backbone.run(given.tokens, pair.target.grid, blocks[:-1])
+        last = self.backbone.run(before_last, pair.target.grid, blocks[-1:])
+        return self.decode(last, given), self.decode(before_last, given)

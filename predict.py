@@ -7,36 +7,129 @@ python predict.py --source a.mp4 --point 410,260 --frame 30 --target b.mp4
 
 Photos give mask.png, overlay.png and result.json. Videos and frame folders give a mask a frame in
 source/ and target/, overlay.mp4 and result.json.
+
+In Python: load().find(source, mask, target), with `load` from this file.
 """
 
-import commands
+from common.startup import relax_gc
 
-if __name__ == "__main__":  # before torch loads
-    commands.check(__doc__, commands.PREDICT)
+if __name__ == "__main__":
+    relax_gc()  # before torch loads
 
-from dataclasses import replace
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from commands import PredictFlags
-from config import DeviceConfig, MatchConfig, OutputConfig, SamplerConfig, TTTConfig
-from errors import Refusal, run_script
-from flags import override, parse
-from formats.files import fingerprint, write_json
-from formats.frames import is_photo, open_frames
-from formats.images import read_ids, read_query, size_text, write_image
-from formats.overlay import FOUND, QUERY, overlay, side_by_side
+from common.errors import UserError, run_script
+from common.files import fingerprint, write_json
+from common.flags import Overrides, flag, override, parse, peek
+from common.runs import OutputConfig, open_run
+from common.runtime import DeviceConfig, Runtime, choose_runtime, start
+from formats.footage import Footage, Masklet
+from formats.frames import clock, is_photo, open_frames
+from formats.images import ImageLike, read_ids, read_photo, read_query, size_text, write_image
+from formats.overlay import FOUND, QUERY, overlay, side_by_side, write_overlay_video
 from formats.record import direction
-from match import Matcher
+from inference.match import MatchConfig, Matcher
+from inference.sharpen import mask_from_box, mask_from_point
+from inference.start import (
+    Method,
+    Tracker,
+    load_matcher,
+    load_tracker,
+    method_configs,
+    method_settings,
+    ttt_settings,
+)
 from pretrained.sam import load_image_sam
 from render.dataset import built_in, scene_name
-from routes import check_flags, make_tracker
-from runs import open_run
-from runtime import Runtime, start
-from sharpen import mask_from_box, mask_from_point
+
+# The Python interface.
+
+
+class Answer(NamedTuple):
+    mask: np.ndarray  # (H, W) bool, at the target's size; empty if the object is not visible
+    visible: bool
+    confidence: float  # that it is visible, from 0 to 1
+
+
+class Finder:
+    """Finds objects in photos. `load` makes one, which can be asked any number of times.
+
+    A photo or a mask is a path, a Pillow image or an array. Bad input raises UserError.
+    """
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.matcher = matcher
+
+    def find(
+        self, source: ImageLike, mask: ImageLike, target: ImageLike, task: str = "ego-exo"
+    ) -> Answer:
+        """Where is the object that `mask` marks in `source`, in `target`?
+
+        task: which camera is which. Only test-time training asks.
+        """
+        [answer] = self.find_all(source, [mask], target, task)
+        return answer
+
+    def find_all(
+        self,
+        source: ImageLike,
+        masks: Sequence[ImageLike],
+        target: ImageLike,
+        task: str = "ego-exo",
+    ) -> list[Answer]:
+        """The same for several objects, which share the work on both photos."""
+        matcher = self.matcher
+        here = matcher.picture(read_photo(source))
+        there = matcher.picture(read_photo(target))
+        queries = [read_query(mask, here.photo) for mask in masks]
+        answers = []
+        for match in matcher(here, queries, there, matcher.ttt.get(task)):
+            visible = matcher.believes(match)
+            mask = match.mask if visible else np.zeros_like(match.mask)
+            answers.append(Answer(mask, visible, match.confidence))
+        return answers
+
+
+def load(checkpoint: str | Path | None = None, device: str = "auto") -> Finder:
+    """checkpoint: a CCMP's file or training folder; the default is the shipped model.
+
+    device: auto, cpu, cuda or mps. The first call on a machine downloads the pretrained weights.
+    """
+    cfg = MatchConfig(checkpoint=Path(checkpoint) if checkpoint else None)
+    runtime = choose_runtime(override(DeviceConfig(), {"device": str(device)}))
+    return Finder(load_matcher(cfg, runtime))
+
+
+# The command.
+
+
+@dataclass(frozen=True)
+class PredictFlags:
+    """What to find, and where"""
+
+    source: Path | None = flag(None, "the photo, video or frame folder that the query marks")
+    target: Path | None = flag(None, "the one to search")
+    mask: Path | None = flag(None, "the object's mask in the source")
+    object: int | None = flag(None, "which id of the mask, if it holds several", least=1)
+    box: str | None = flag(None, "X0,Y0,X1,Y1 round the object, in pixels from the top left")
+    point: str | None = flag(None, "X,Y on the object")
+    sam: str = flag(MatchConfig.sam, "SAM 2, by hub name or path")
+    method: Method | None = flag(None, "default: ccmp for photos, else joint; --help follows it")
+    frame: int = flag(0, "the source's frame that the query marks, counted from 0")
+    offset: float = flag(0.0, "seconds by which the target started later", least=-math.inf)
+    fps: float | None = flag(
+        None, "a frame folder's rate (default: the other video's, or 30)", least=0.01
+    )
 
 
 def with_demo(flags: PredictFlags) -> PredictFlags:
@@ -44,12 +137,17 @@ def with_demo(flags: PredictFlags) -> PredictFlags:
     if flags.source or flags.target or flags.mask or flags.box or flags.point:
         return flags
     if flags.method in (None, "ccmp"):
-        scene, names = built_in("demo"), ("masks/ego.png", "views/ego.jpg", "views/exo.jpg")
+        scene = built_in("demo") / scene_name(0, 0)
+        mask = scene / "masks/ego.png"
+        suffix = ".jpg"
     else:
-        scene = built_in("demo videos")
-        names = f"masks/ego/{flags.frame:05d}.png", "views/ego.mp4", "views/exo.mp4"
-    mask, source, target = (scene / scene_name(0, 0) / name for name in names)
-    largest = int(np.bincount(read_ids(mask).ravel())[1:].argmax()) + 1
+        scene = built_in("demo videos") / scene_name(0, 0)
+        mask = scene / f"masks/ego/{flags.frame:05d}.png"
+        suffix = ".mp4"
+    areas = np.bincount(read_ids(mask).ravel())  # by id; 0 is the background
+    largest = 1 + int(areas[1:].argmax())
+    source = scene / f"views/ego{suffix}"
+    target = scene / f"views/exo{suffix}"
     return replace(flags, source=source, mask=mask, target=target, object=flags.object or largest)
 
 
@@ -58,106 +156,145 @@ def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
     try:
         points = np.array(text.split(","), float).reshape(form.count("X"), 2)
     except ValueError:
-        raise Refusal(f"expected {form} in pixels, not {text}") from None
-    inside = points.clip(0, photo.shape[1::-1])  # a box may overhang the edge
-    if not (np.ptp(inside, axis=0).min() >= 1 if len(points) == 2 else (inside == points).all()):
-        raise Refusal(
+        raise UserError(f"expected {form} in pixels, not {text}") from None
+    inside = points.clip(0, photo.shape[1::-1])
+    is_box = len(points) == 2  # which may overhang the edge
+    usable = np.ptp(inside, axis=0).min() >= 1 if is_box else (inside == points).all()
+    if not usable:
+        raise UserError(
             f"{text} marks nothing in the {size_text(photo)} source; give {form} in pixels"
         )
     return np.sort(inside, axis=0)
 
 
 @torch.no_grad()
-def read_marked(flags: PredictFlags, photo: np.ndarray, sam: str, runtime: Runtime) -> np.ndarray:
+def read_marked(flags: PredictFlags, photo: np.ndarray, runtime: Runtime) -> np.ndarray:
     """The query as a mask. SAM 2 makes one of a box or a point."""
     if flags.mask:
         return read_query(flags.mask, photo, flags.object)
-    points = coordinates(
-        flags.box or flags.point or "", "X0,Y0,X1,Y1" if flags.box else "X,Y", photo
-    )
+    text = flags.box or flags.point or ""
+    points = coordinates(text, "X0,Y0,X1,Y1" if flags.box else "X,Y", photo)
     segment = mask_from_box if flags.box else mask_from_point
     with runtime.autocast():
-        query = segment(load_image_sam(sam, runtime.device), photo, points)
+        query = segment(load_image_sam(flags.sam, runtime.device), photo, points)
     if not query.any():
-        raise Refusal(f"SAM 2 found no object at {flags.box or flags.point}; give --mask instead")
+        raise UserError(f"SAM 2 found no object at {text}; give --mask instead")
     return query
 
 
 def predict_photo(
-    matcher: Matcher,
-    source: np.ndarray,
-    query: np.ndarray,
-    target: np.ndarray,
-    task: str,
-    out: Path,
+    finder: Finder, source: np.ndarray, query: np.ndarray, target: np.ndarray, task: str, out: Path
 ) -> str:
-    [match] = matcher(matcher.picture(source), [query], matcher.picture(target), task)
-    visible, confidence = matcher.believes(match), match.confidence
-    mask = match.mask if visible else np.zeros_like(match.mask)
+    """Returns a line that sums the result up."""
+    mask, visible, confidence = finder.find(source, query, target, task)
     verdict = f"{'found' if visible else 'not visible'}, confidence {confidence:.2f}"
-    panels = (
+    picture = side_by_side(
         overlay(source, query, QUERY, 540, caption="query"),
         overlay(target, mask, FOUND, 540, caption=verdict),
     )
+    result = {"visible": visible, "confidence": confidence, "query_area": int(query.sum())}
     write_image(out / "mask.png", mask)
-    write_image(out / "overlay.png", side_by_side(*panels))
-    write_json(
-        out / "result.json",
-        {"visible": visible, "confidence": confidence, "query_area": int(query.sum())},
-    )
+    write_image(out / "overlay.png", picture)
+    write_json(out / "result.json", result)
     return f"{verdict}; the picture is {out / 'overlay.png'}"
 
 
+def predict_videos(
+    tracker: Tracker, method: str, videos: list[Footage], frame: int, query: np.ndarray, out: Path
+) -> str:
+    """Writes each mask as it is found. Returns a line that sums the result up."""
+    bar = tqdm(total=sum(len(video.times) for video in videos), unit="frame", disable=None)
+    saved_at = 0.0
+
+    def save_result(finished: bool) -> None:
+        area = int(query.sum())
+        result = {"method": method, "frame": frame, "query_area": area, "finished": finished}
+        for view, masklet in masklets.items():  # null for a frame that has not been reached
+            visible = [masklet.shows(i) if i in masklet.found else None for i in masklet.frames]
+            result[view] = {"visible": visible, "times": masklet.footage.times.round(4).tolist()}
+        write_json(out / "result.json", result, indent=None)
+
+    def save_mask(view: str, index: int, mask: np.ndarray) -> None:
+        nonlocal saved_at
+        write_image(out / view / f"{index:05d}.png", mask)
+        done = sum(len(masklet.found) for masklet in masklets.values())
+        bar.update(done - bar.n)
+        if time.monotonic() - saved_at > 5:
+            save_result(finished=False)
+            saved_at = time.monotonic()
+
+    masklets = {
+        view: Masklet(video, range(len(video.times)), on_write=partial(save_mask, view))
+        for view, video in zip(("source", "target"), videos, strict=True)
+    }
+    finished = False
+    try:
+        with bar:
+            tracker(method, masklets["source"], masklets["target"], frame, query)
+        finished = True
+    finally:
+        save_result(finished)
+    write_overlay_video(out / "overlay.mp4", masklets["source"], masklets["target"])
+    counts = []
+    for view, masklet in masklets.items():
+        shown = sum(masklet.shows(i) for i in masklet.frames)
+        counts.append(f"{shown} of {len(masklet.frames)} {view} frames")
+    return f"found in {' and '.join(counts)}; the video is {out / 'overlay.mp4'}"
+
+
+def parse_flags() -> Overrides:
+    method = ["ccmp", *peek("method")][-1]
+    own, other = method_configs(method)
+    configs = PredictFlags, *own, OutputConfig, DeviceConfig
+    return parse(__doc__, *configs, foreign=other, method=method)
+
+
 def main() -> None:
-    typed = parse(__doc__, *commands.PREDICT)
-    flags, cfg = with_demo(override(PredictFlags(), typed)), override(MatchConfig(), typed)
-    if (
-        not flags.source
-        or not flags.target
-        or sum(map(bool, (flags.mask, flags.box, flags.point))) != 1
-    ):
-        raise Refusal("give --source, --target and one of --mask, --box and --point")
+    typed = parse_flags()
+    flags = with_demo(override(PredictFlags(), typed))
+    cfg = override(MatchConfig(), typed)
+    marks = [mark for mark in (flags.mask, flags.box, flags.point) if mark]
+    if not flags.source or not flags.target or len(marks) != 1:
+        raise UserError("give --source, --target and one of --mask, --box and --point")
     if flags.object and not flags.mask:
-        raise Refusal("--object chooses an id of --mask; leave it out with --box or --point")
-    method = flags.method or (
-        "ccmp" if is_photo(flags.source) and is_photo(flags.target) else "joint"
-    )
-    check_flags([method], typed)
-    source, target = open_frames(flags.source), open_frames(flags.target)
+        raise UserError("--object chooses an id of --mask; leave it out with --box or --point")
+    two_photos = is_photo(flags.source) and is_photo(flags.target)
+    method = flags.method or ("ccmp" if two_photos else "joint")
+
+    source = open_frames(flags.source)
+    target = open_frames(flags.target)
     if method == "ccmp" and len(target) > 1:
-        raise Refusal("ccmp searches one photo; for a video use --method joint or track-then-match")
+        raise UserError("ccmp searches one photo; for a video use --method joint")
     if flags.frame >= len(source):
-        raise Refusal(f"--frame {flags.frame} is past the source's last frame, {len(source) - 1}")
-    marked, searched, names = source[flags.frame], target[0], (flags.source.stem, flags.target.stem)
+        raise UserError(f"--frame {flags.frame} is past the source's last frame, {len(source) - 1}")
+    marked = source[flags.frame]
+    searched = target[0]
 
     with start(override(DeviceConfig(), typed)) as runtime:
-        query = read_marked(flags, marked, cfg.sam, runtime)
+        query = read_marked(flags, marked, runtime)
         print(f"data: {flags.source} to {flags.target}")
         if method == "ccmp":
+            finder = Finder(load_matcher(cfg, runtime, ttt_settings(typed)))
+            print(f"method: {finder.matcher}")
+            task = direction(flags.source.stem, flags.target.stem)
+            work = partial(predict_photo, finder, marked, query, searched, task)
             outputs = ["mask.png", "overlay.png", "result.json"]
-            matcher = Matcher(cfg, runtime, typed)
-            print(f"method: {matcher}")
-            work = partial(predict_photo, matcher, marked, query, searched, direction(*names))
         else:
-            from predict_videos import clock, predict_videos  # photos need not wait for FFmpeg
-
-            outputs = ["source", "target", "overlay.mp4", "result.json"]
-            tracker = make_tracker(method, cfg, typed, runtime)
+            tracker = load_tracker(method, typed, runtime)
             print(f"method: {method}, by {tracker}")
+            source_times = clock(source, target, flags.fps)
+            target_times = clock(target, source, flags.fps) + flags.offset
             videos = [
-                tracker.footage(names[0], source.__getitem__, clock(source, target, flags.fps)),
-                tracker.footage(
-                    names[1], target.__getitem__, clock(target, source, flags.fps) + flags.offset
-                ),
+                tracker.footage(flags.source.stem, source.__getitem__, source_times),
+                tracker.footage(flags.target.stem, target.__getitem__, target_times),
             ]
             work = partial(predict_videos, tracker, method, videos, flags.frame, query)
+            outputs = ["source", "target", "overlay.mp4", "result.json"]
+
         inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]
-        settings = vars(flags) | vars(cfg) | vars(override(SamplerConfig(), typed))
-        settings |= {name: typed.get(name) for name in vars(TTTConfig())}
-        settings |= {"inputs": fingerprint(*inputs)}
-        with open_run(
-            override(OutputConfig(), typed), f"predict-{method}", settings, outputs, inputs
-        ) as out:
+        settings = vars(flags) | method_settings(cfg, typed) | {"inputs": fingerprint(*inputs)}
+        output = override(OutputConfig(), typed)
+        with open_run(output, f"predict-{method}", settings, outputs, inputs) as out:
             print(work(out))
 
 

@@ -1,297 +1,398 @@
 """Train either paper's model, one stage a run.
 
-CCMP: stage 1 probes, stage 2 tunes everything, stage 3 fits the visibility head.
+CCMP: stage 1 trains what is new, stage 2 everything, and stage 3 the visibility head.
 XTrack: stage 1 learns from images, with the cycle, and stage 2 from clips.
 
 python train.py [--method xtrack]                          rendered scenes, on a laptop
 torchrun --nproc_per_node=8 train.py --stage 2 --data DIR  the same loop, on many GPUs
 
-Defaults in brackets are the paper's; config.py has each preset. A killed run resumes when the same
-command is typed again.
+Defaults in brackets are the paper's; small/presets.py has the laptop's. A killed run resumes when
+the same command is typed again.
 """
 
-import commands
+from common.startup import relax_gc
 
-if __name__ == "__main__":  # before torch loads
-    commands.check(__doc__, commands.TRAIN)
+if __name__ == "__main__":
+    relax_gc()  # before torch loads
 
-import json
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset
+from torch.optim import AdamW, Optimizer
+from torch.utils.data import Dataset
 from tqdm import tqdm
 
-import config
-import objective as ccmp
-import xtrack_objective as xtrack
-from commands import OWN_FLAGS, TrainFlags, XTrackFlags
-from config import DataConfig, DeviceConfig, OutputConfig, SpeedConfig, TrainConfig
-from errors import Refusal, run_script
-from flags import Typed, override, parse
-from formats.files import atomic, fingerprint, write_json
-from formats.images import write_image
-from objective import Batch, CCMPObjective
-from report import draw_curves
-from runs import open_run, read_record, same_data, training_runs
-from runtime import Runtime, start
-from splits import describe, training_splits, underlying
-from state import TrainingState
-from xtrack_objective import XTrackObjective
+from common.errors import UserError, run_script
+from common.files import fingerprint, write_json
+from common.flags import Overrides, flag, override, parse, peek
+from common.masks import round_up
+from common.runs import OutputConfig, open_run
+from common.runtime import Batch, DeviceConfig, Runtime, start
+from flow import XTrack, xtrack_loss
+from formats.record import Scene, Split
+from formats.splits import DataConfig, underlying
+from losses import FlowLossConfig, LossConfig, ccmp_loss, deep_visibility_loss
+from model import CCMP
+from small.ccmp import SmallConfig, SmallLossConfig
+from small.pairs import SmallPairConfig, SmallPairs
+from small.presets import SMALL_PRESETS
+from small.xtrack import (
+    MuonConfig,
+    SmallClipConfig,
+    SmallClips,
+    SmallFlowLossConfig,
+    SmallXTrackConfig,
+    muon_and_adamw,
+)
+from training.loader import SpeedConfig, load_batches, micro_batches, pairs_at_once
+from training.monitor import OUTPUTS, Monitor
+from training.start import (
+    TrainFlags,
+    TrainingData,
+    XTrackFlags,
+    choose_preset,
+    read_data,
+    starting_ccmp,
+    starting_xtrack,
+)
+from training.state import TrainingState
+from training.validate import ClipValidation, PairValidation, Validation
 
-OUTPUTS = [
-    "model.safetensors",
-    "state.safetensors",
-    "log.jsonl",
-    "curves.png",
-    "preview.png",
-    "skipped.json",
-]
-PREVIEWS = 8
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Optimisation; the defaults are CCMP's stage 1 (its Appendix B)"""
+
+    steps: int = flag(4000, "optimiser updates", least=1)
+    batch: int = flag(256, "examples an update, over all processes", least=1)
+    lr: float = flag(1e-3, "peak learning rate")
+    final_lr: float = flag(0.1, "the last learning rate, as a share of the peak", most=1)
+    warmup: int = flag(200, "updates of linear warm-up; at most a tenth of --steps")
+    weight_decay: float = flag(1e-3, "AdamW's, on all parameters")
+    clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
+    ema: float = flag(0.9998, "decay of the averaged weights that are saved; 0 for none", most=1)
+    val_every: int = flag(200, "updates between validations", least=1)
+    val_count: int = flag(1024, "examples in a validation", least=1)
+    half: bool = flag(False, "store model.safetensors in float16")
+    seed: int = flag(42, "for the fresh weights and the order of the data")
 
 
-Objective = CCMPObjective | XTrackObjective
+# The papers' recipes, as changes to the defaults of each config.
+
+XTRACK_RECIPE: Overrides = {  # the paper gives neither the length of a stage nor any schedule
+    "steps": 10_000,
+    "batch": 16,
+    "micro_batch": 1,
+    "recompute": True,
+    "lr": 1e-5,
+    "final_lr": 1.0,
+    "weight_decay": 0.01,
+    "clip": 1.0,
+    "ema": 0.0,
+    "val_every": 500,
+    "val_count": 128,
+}
+RECIPES: dict[tuple[str, str, int], Overrides] = {  # by method, preset and stage
+    ("ccmp", "paper", 1): {"steps": 4000, "lr": 1e-3},
+    ("ccmp", "paper", 2): {"steps": 40_000, "lr": 1e-5},
+    ("ccmp", "paper", 3): {"steps": 6000, "lr": 1e-3, "absent": 0.5},
+    ("xtrack", "paper", 1): XTRACK_RECIPE,
+    ("xtrack", "paper", 2): XTRACK_RECIPE | {"cycle_weight": 0.0},
+    **SMALL_PRESETS,
+}
+HANDAL_FINE_TUNING: Overrides = {  # CCMP's stage 2 on HANDAL-X
+    "steps": 13_782,  # ten epochs
+    "batch": 32,
+    "lr": 2e-5,  # the release's; Appendix B's 2e-4 is less plausible
+    "warmup": 1378,
+    "weight_decay": 1e-4,
+    "visibility_weight": 0.0,
+    "dice_smoothing": 1e-6,
+    "augment": "none",
+}
+TABLE_2: dict[str, Overrides] = {  # XTrack's ablations, by --row
+    "I": {"align_weight": 0.0, "negative_weight": 0.0, "crop": 0},
+    "II": {"negative_weight": 0.0, "crop": 0},
+    "III": {"crop": 0},
+    "IV": {},
+    "V": {"rank": 0},
+}
+
+
+# What each stage trains and optimises. An objective is the network and its loss as one module,
+# since DDP must see every pass of the cycle and the negative.
+
+
+class CCMPObjective(nn.Module):
+    """Sec. 3.3 and Appendix B."""
+
+    def __init__(self, model: CCMP, stage: int, cfg: LossConfig) -> None:
+        super().__init__()
+        self.model = model
+        self.stage = stage
+        self.cfg = cfg
+        if stage == 1:  # linear probing: the projector and the heads, on frozen backbones
+            model.requires_grad_(True)
+            model.backbone.requires_grad_(False)
+            model.extractor.requires_grad_(False)
+        elif stage == 2:  # everything
+            model.requires_grad_(True)
+            model.extractor.requires_grad_(model.tunes_extractor)
+        else:  # the visibility head alone
+            model.requires_grad_(False)
+            model.visibility_head.requires_grad_(True)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        pair = self.model.pair(batch["source"] / 255, batch["target"] / 255)
+        query = batch["query"] / 255  # (B, 1, H, W), in the source
+        mask = batch["mask"] / 255  # (B, 1, H, W), the truth in the target
+        visible = mask.flatten(1).any(1).float()  # (B,)
+        if self.stage == 3:
+            final, auxiliary = self.model.with_auxiliary(pair, query)
+            return {"loss": deep_visibility_loss(final, auxiliary, visible, self.cfg)}
+        return ccmp_loss(self.model, pair, query, mask, visible, self.cfg)
+
+
+class XTrackObjective(nn.Module):
+    """Both stages train the LoRA that dit.add_lora left unfrozen, and the type embedding."""
+
+    def __init__(self, model: XTrack, cfg: FlowLossConfig) -> None:
+        super().__init__()
+        self.model = model
+        self.cfg = cfg
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return xtrack_loss(self.model, batch, self.cfg)
+
+
+@dataclass
+class Stage:
+    """All that the loop needs to know of a method."""
+
+    model: CCMP | XTrack
+    objective: nn.Module  # a batch -> "loss" and its terms, each (B,)
+    optimizers: list[Optimizer]
+    examples: Dataset[Batch]
+    validation: Validation
+    blocks: nn.ModuleList  # what --compile compiles
+    settings: dict[str, Any]  # for run.json; a run resumes only if they are unchanged
+
+
+def adamw(model: nn.Module, weight_decay: float) -> list[Optimizer]:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return [AdamW(trained, weight_decay=weight_decay, fused=True)]
+
+
+def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) -> Stage:
+    """chosen: the recipe, with the typed flags on top."""
+    cfg = override(TrainConfig(), chosen)
+    loss_cfg = override(SmallLossConfig(), chosen)
+    pair_cfg = override(SmallPairConfig(), chosen)
+    settings = vars(model.cfg) | vars(loss_cfg) | vars(pair_cfg)
+
+    side = round_up(pair_cfg.side or model.cfg.size, model.backbone.cfg.patch)
+    pairs = SmallPairs(scenes_of(data.training), pair_cfg, side, data_seed(cfg, number))
+    settings["trains_visibility"] = pairs.has_absences
+    if not pairs.has_absences:  # the head would learn to say "visible" to everything
+        if number == 3:
+            raise UserError("no object is hidden in any view of the data; raise --strangers")
+        loss_cfg = replace(loss_cfg, visibility_weight=0.0)
+
+    model.backbone.recompute = model.extractor.recompute = override(SpeedConfig(), chosen).recompute
+    objective = CCMPObjective(model, number, loss_cfg)
+    optimizers = adamw(model, cfg.weight_decay)
+    chosen_by = "val_va" if number == 3 else "val_iou"
+    validation = PairValidation(model, scenes_of(data.validation), pair_cfg, chosen_by)
+    return Stage(model, objective, optimizers, pairs, validation, model.backbone.blocks, settings)
+
+
+def xtrack_stage(model: XTrack, number: int, data: TrainingData, chosen: Overrides) -> Stage:
+    cfg = override(TrainConfig(), chosen)
+    loss_cfg = override(SmallFlowLossConfig(), chosen)
+    clip_cfg = override(SmallClipConfig(), chosen)
+    muon_cfg = override(MuonConfig(), chosen)
+    settings = vars(model.cfg) | vars(loss_cfg) | vars(clip_cfg) | vars(muon_cfg)
+
+    net = replace(model.cfg, frames=1) if number == 1 else model.cfg  # images first, then clips
+    clips = SmallClips(scenes_of(data.training), clip_cfg, net, model.token, data_seed(cfg, number))
+
+    model.dit.recompute = override(SpeedConfig(), chosen).recompute
+    objective = XTrackObjective(model, loss_cfg)
+    make_optimizers = muon_and_adamw if muon_cfg.muon else adamw
+    optimizers = make_optimizers(model, cfg.weight_decay)
+    validation = ClipValidation(model, scenes_of(data.validation), net)
+    return Stage(model, objective, optimizers, clips, validation, model.dit.blocks, settings)
+
+
+def scenes_of(splits: list[Split]) -> list[list[Scene]]:
+    return [split.scenes for split in splits]
+
+
+def data_seed(cfg: TrainConfig, stage: int) -> int:
+    return cfg.seed * 4 + stage  # each stage sees other examples
+
+
+# The loop. It is the same on a CPU, on one GPU and under torchrun.
 
 
 def learning_rate(step: int, cfg: TrainConfig) -> float:
-    """Linear warm-up, then a cosine, in each stage (Appendix B). step counts from 1."""
+    """Linear warm-up, then a cosine, in each stage (CCMP's Appendix B). step counts from 1."""
     warmup = min(cfg.warmup, cfg.steps // 10)
     if step <= warmup:
         return cfg.lr * step / warmup
-    cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / max(1, cfg.steps - 1 - warmup))) / 2
+    angle = math.pi * (step - 1 - warmup) / max(1, cfg.steps - 1 - warmup)
+    cosine = (1 + math.cos(angle)) / 2  # from 1 to 0
     return cfg.lr * (cfg.final_lr + (1 - cfg.final_lr) * cosine)
-
-
-def share(count: int, micro_batch: int, runtime: Runtime) -> list[range]:
-    """This rank's part of `count` examples, in micro-batches. It may be empty."""
-    first, last = (count * rank // runtime.world for rank in (runtime.rank, runtime.rank + 1))
-    return [range(i, min(i + micro_batch, last)) for i in range(first, last, micro_batch)]
-
-
-def load(
-    examples: Dataset[Batch], indices: Any, speed: SpeedConfig, runtime: Runtime
-) -> Iterator[Batch]:
-    """indices: one range for each micro-batch."""
-    workers = runtime.spare_cores() if speed.workers is None else speed.workers
-    pin = runtime.device.type == "cuda"
-    for batch in DataLoader(examples, batch_sampler=indices, num_workers=workers, pin_memory=pin):
-        yield {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}
 
 
 def accumulate(
     network: nn.Module, batches: Iterator[Batch], count: int, weight: float, runtime: Runtime
-) -> dict[str, torch.Tensor]:
-    """Add up the gradients of `count` micro-batches. Returns the sums of the losses, weighted."""
-    sums: dict[str, torch.Tensor] = {}
+) -> dict[str, Tensor]:
+    """Add up the gradients of `count` micro-batches, with `weight` for each example.
+
+    Returns this rank's part of each loss.
+    """
+    sums: dict[str, Tensor] = {}
     for i in range(count):
-        wait = isinstance(network, DistributedDataParallel) and i < count - 1  # exchange only once
+        more_to_come = i < count - 1  # the ranks exchange gradients only after the last
+        wait = isinstance(network, DistributedDataParallel) and more_to_come
         with network.no_sync() if wait else nullcontext():  # type: ignore[operator]
             with runtime.autocast():
                 losses = network(next(batches))
-            (losses["loss"].sum() * weight * runtime.world).backward()  # DDP divides by the ranks
-        sums = {
-            key: sums.get(key, 0) + value.detach().sum() * weight for key, value in losses.items()
-        }
+            loss = losses["loss"].sum() * weight
+            (loss * runtime.world).backward()  # DDP divides by the number of ranks
+        for key, value in losses.items():
+            sums[key] = sums.get(key, 0) + value.detach().sum() * weight
     return sums
 
 
-@torch.no_grad()
-def validate(
-    objective: Objective,
-    examples: Dataset[Batch],
-    count: int,
-    speed: SpeedConfig,
-    runtime: Runtime,
-) -> tuple[dict[str, float], np.ndarray]:
-    """The scores, and a picture of the first few examples."""
-    rows: list[dict] = []
-    if count <= 128:  # starting workers would take longer
-        speed = replace(speed, workers=0)
-    for batch in load(examples, share(count, speed.micro_batch, runtime), speed, runtime):
-        with runtime.autocast():
-            rows += objective.validate(batch)
-        for row in rows[PREVIEWS:]:
-            row.pop("mask", None)
-    rows = [row for part in runtime.gather(rows) for row in part]
-    pictures = [objective.preview(examples[i], row) for i, row in enumerate(rows[:PREVIEWS])]
-    pictures += [np.full_like(pictures[0], 255)] * (len(pictures) % 2)
-    sheet = np.vstack([np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)])
-    return objective.scores(rows), sheet
+def sum_over_ranks(values: dict[str, Tensor], runtime: Runtime) -> dict[str, float]:
+    by_rank = runtime.gather(torch.stack(list(values.values())).tolist())
+    return dict(zip(values, np.sum(by_rank, axis=0).tolist(), strict=True))
 
 
-def train(
-    objective: Objective,
-    examples: Dataset[Batch],
-    held_out: Dataset[Batch],
-    cfg: TrainConfig,
-    speed: SpeedConfig,
-    runtime: Runtime,
-    out: Path,
-) -> None:
-    state, chief = TrainingState(objective, cfg, objective.for_muon), runtime.rank == 0
-    if (out / "state.safetensors").exists():
-        state.load(out / "state.safetensors")
-        runtime.say(f"resuming after step {state.step}")
-    if len(set(runtime.gather(state.step))) > 1:
-        raise Refusal(f"not every node sees {out}; put --out on a shared disk")
-    for block in objective.blocks if speed.compile else ():
-        block.compile()  # the blocks are alike, so one compilation serves them all
-    network: nn.Module = objective
+def train(stage: Stage, cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, out: Path) -> None:
+    state = TrainingState(stage.objective, stage.optimizers, cfg.ema)
+    monitor = Monitor(out, state, stage.validation, speed, runtime)
+    monitor.resume()
+    if speed.compile:
+        for block in stage.blocks:
+            block.compile()  # the blocks are alike, so one compilation serves them all
+    network = stage.objective
     if runtime.world > 1:
         network = DistributedDataParallel(
-            objective, broadcast_buffers=False, gradient_as_bucket_view=True
+            network, broadcast_buffers=False, gradient_as_bucket_view=True
         )
-
-    def record(line: dict[str, float]) -> None:
-        state.log.append(line)
-        if chief:
-            with open(out / "log.jsonl", "a") as file:
-                print(json.dumps(line), file=file)
-
-    def check_progress() -> None:
-        """Validate the averaged weights, and keep them if they are the best so far."""
-        with state.averaged():
-            scores, picture = validate(objective, held_out, cfg.val_count, speed, runtime)
-            best = state.step > 0 and scores[objective.chosen_by] > state.best
-            state.best = scores[objective.chosen_by] if best else state.best
-            if chief and best:
-                objective.save(out / "model.safetensors", cfg.half, step=state.step, **scores)
-        record({"step": state.step, **scores})
-        if chief:
-            figures = ", ".join(f"{key} {value:.3f}" for key, value in scores.items())
-            tqdm.write(f"step {state.step}: {figures}" + " (saved)" * best)
-            write_image(out / "preview.png", picture)
-            draw_curves(out / "curves.png", state.log)
-
-    if chief:  # the log may have run ahead of the state
-        with atomic(out / "log.jsonl") as partial:
-            partial.write_text("".join(json.dumps(line) + "\n" for line in state.log))
     if state.step == 0:
-        check_progress()
+        monitor.validate(stage.model, cfg.val_count, cfg.half)
 
-    # With more ranks than examples, an idle rank still joins the exchange, at no weight.
-    mine = share(cfg.batch, speed.micro_batch, runtime)
-    mine, weight = (mine, 1 / cfg.batch) if mine else ([range(1)], 0.0)
-    steps, saved_at = range(state.step, cfg.steps), time.monotonic()
-    indices = ([step * cfg.batch + i for i in part] for step in steps for part in mine)
-    batches = load(examples, indices, speed, runtime)
-    bar = tqdm(steps, initial=state.step, total=cfg.steps, disable=None if chief else True)
-    for _ in bar:
-        sums = accumulate(network, batches, len(mine), weight, runtime)
+    # Step s takes examples s * batch onwards, and each rank its own part of those.
+    parts = micro_batches(cfg.batch, speed.micro_batch, runtime)
+    weight = 1 / cfg.batch
+    if not parts:  # with more ranks than examples, an idle one still joins the exchange
+        parts = [range(1)]
+        weight = 0.0
+    steps = range(state.step, cfg.steps)
+    indices = ([step * cfg.batch + i for i in part] for step in steps for part in parts)
+    batches = load_batches(stage.examples, indices, speed.workers, runtime)
+
+    bar = tqdm(steps, initial=state.step, total=cfg.steps, disable=runtime.hides_bars)
+    for step in bar:
+        own_losses = accumulate(network, batches, len(parts), weight, runtime)
         norm = nn.utils.clip_grad_norm_(state.weights.values(), cfg.clip or math.inf)
-        parts = runtime.gather(torch.stack([*sums.values()]).tolist())
-        losses = dict(zip(sums, np.sum(parts, axis=0).tolist(), strict=True))
+        losses = sum_over_ranks(own_losses, runtime)
         if not math.isfinite(losses["loss"] + norm.item()):
-            raise Refusal(
-                f"the loss is not finite at step {state.step + 1}; the last good checkpoint "
+            raise UserError(
+                f"the loss is not finite at step {step + 1}; the last good checkpoint "
                 f"stays in {out}; try a lower --lr"
             )
-        state.update(lr := learning_rate(state.step + 1, cfg))
-        record({"step": state.step, "lr": lr, **losses})
+        lr = learning_rate(step + 1, cfg)
+        state.update(lr)  # the optimisers' step, and the EMA's
+
+        monitor.log(lr=lr, **losses)
         bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
-
-        if due := state.step % cfg.val_every == 0 or state.step == cfg.steps:
-            check_progress()
-        if chief and (due or time.monotonic() - saved_at > speed.save_seconds):
-            state.save(out / "state.safetensors")
-            saved_at = time.monotonic()
-
-    before = state.log[0][objective.chosen_by]
-    verdict = "" if state.best > before else ", so training did not help"
-    scores = f"{objective.chosen_by} {state.best:.3f}, from {before:.3f} at the start"
-    runtime.say(f"{out / 'model.safetensors'}: {scores}{verdict}")
+        time_to_validate = state.step % cfg.val_every == 0 or state.step == cfg.steps
+        if time_to_validate:
+            monitor.validate(stage.model, cfg.val_count, cfg.half)
+        monitor.save_state(now=time_to_validate)
+    runtime.print0(monitor.summary())
 
 
-def tunes(flags: TrainFlags, data: DataConfig, out: Path | None) -> bool:
-    """Whether this is CCMP's stage 2 on one's own data, with nothing else to go on from."""
-    if (flags.method, flags.stage) != ("ccmp", 2) or flags.checkpoint or not flags.probe:
-        return False
-    earlier = training_runs("ccmp", 1, data.data) + training_runs("ccmp", 2, data.data, False)
-    records = [settings for _, settings in earlier]
-    if out and not (held := read_record(out)).get("finished"):
-        records.append(held.get("settings", {}))
-    presets = {settings.get("preset") for settings in records if same_data(settings, data.data)}
-    return bool(data.data) and "small" not in presets
+# The command.
 
 
-def preset_of(flags: TrainFlags, data: DataConfig, typed: Typed) -> tuple[str, Typed]:
-    """Its name, and its settings for this stage."""
-    own = {method: {k for c in OWN_FLAGS[method] for k in vars(c())} for method in OWN_FLAGS}
-    others = (own["ccmp"] | own["xtrack"]) - own[flags.method]
-    if foreign := set(typed) & others:
-        name = min(foreign).replace("_", "-")
-        raise Refusal(f"--{name} is not a setting of {flags.method}; check --method")
-    if flags.method == "xtrack" and flags.stage == 3:
-        raise Refusal("XTrack has two stages; give --stage 1 or 2")
-    kinds = {underlying(root) for root in data.data}
-    if kinds - {"folders"} or (flags.method == "xtrack" and xtrack.on_wan(typed)):
-        preset = flags.preset or "paper"
-    else:
-        preset = flags.preset or ("tune" if tunes(flags, data, typed.get("out")) else "small")
-    presets = config.XTRACK_PRESETS if flags.method == "xtrack" else config.CCMP_PRESETS
-    if (preset, flags.stage) not in presets:
-        raise Refusal("--preset tune is for --method ccmp --stage 2 only; leave it out")
-    settings = presets[preset, flags.stage]
-    if (flags.method, preset, flags.stage, kinds) == ("ccmp", "paper", 2, {"handal"}):
-        settings = settings | config.HANDAL_FINE_TUNING
+def parse_flags() -> Overrides:
+    own: Sequence[type] = SmallConfig, SmallLossConfig, SmallPairConfig
+    other: Sequence[type] = XTrackFlags, SmallXTrackConfig, SmallFlowLossConfig, SmallClipConfig
+    method = ["ccmp", *peek("method")][-1]
+    if method == "xtrack":
+        own, other = other, own
+    shared = TrainFlags, DataConfig, OutputConfig, TrainConfig, SpeedConfig
+    typed = parse(__doc__, *shared, *own, DeviceConfig, foreign=other, method=method)
+    return TABLE_2[typed.get("row", "IV")] | typed
+
+
+def choose_recipe(flags: TrainFlags, preset: str, data: DataConfig, typed: Overrides) -> Overrides:
+    if flags.method == "xtrack" and flags.stage > 2:
+        raise UserError("XTrack has two stages; give --stage 1 or 2")
+    key = flags.method, preset, flags.stage
+    if key not in RECIPES:
+        raise UserError(f"--preset {preset} is not for {flags.method}'s stage {flags.stage}")
+    recipe = RECIPES[key]
+    if key == ("ccmp", "paper", 2) and {underlying(root) for root in data.data} == {"handal"}:
+        recipe = recipe | HANDAL_FINE_TUNING
     if "size" in typed:  # which then holds for the training pictures too
-        settings = settings | {"side": None}
-    return preset, settings
-
-
-def make_objective(
-    flags: TrainFlags, preset: str, defaults: Typed, typed: Typed
-) -> tuple[Objective, Path | None, str]:
-    """With the file that its weights come from, if any, and a line about them."""
-    if flags.method == "ccmp":
-        model, origin, weights = ccmp.starting_point(flags.stage, preset, defaults, typed)
-        return CCMPObjective(model, flags.stage, defaults, typed), origin, weights
-    typed = config.TABLE_2[override(XTrackFlags(), typed).row] | typed
-    network, origin, weights = xtrack.starting_point(flags.stage, defaults, typed)
-    return XTrackObjective(network, flags.stage, defaults, typed), origin, weights
+        recipe = recipe | {"side": None}
+    return recipe
 
 
 def main() -> None:
-    typed = parse(__doc__, *commands.TRAIN)
-    flags, data = override(TrainFlags(), typed), override(DataConfig(), typed)
-    preset, defaults = preset_of(flags, data, typed)
-    cfg, speed = override(TrainConfig(), defaults, typed), override(SpeedConfig(), defaults, typed)
+    typed = parse_flags()
+    flags = override(TrainFlags(), typed)
+    data_cfg = override(DataConfig(), typed)
+    preset = choose_preset(flags, data_cfg, typed)
+    recipe = choose_recipe(flags, preset, data_cfg, typed)
 
     with start(override(DeviceConfig(), typed), gradients=True) as runtime:
-        if (flags.method, preset) == ("ccmp", "paper"):
-            speed = override(speed, {"micro_batch": runtime.pairs_at_once()}, typed)
+        if flags.method == "ccmp" and preset == "paper":
+            recipe = recipe | {"micro_batch": pairs_at_once(runtime)}
+        chosen = recipe | typed
+        cfg = override(TrainConfig(), chosen)
         torch.manual_seed(cfg.seed)
-        objective, origin, weights = make_objective(flags, preset, defaults, typed)
-        objective.to(runtime.device)
-        training, validation = training_splits(data, flags.val_data, flags.method == "xtrack")
-        runtime.say(f"data: {', '.join(map(describe, training))}")
-        runtime.say(f"validation: {', '.join(map(describe, validation))}")
-        runtime.say(f"preset: {preset}, stage {flags.stage}\nweights: {weights}\ndevice: {runtime}")
-        seed = cfg.seed * 4 + flags.stage  # each stage sees other examples
-        examples = objective.examples([s.scenes for s in training], seed, training=True)
-        held_out = objective.examples([s.scenes for s in validation], 0, training=False)
+        if flags.method == "ccmp":
+            ccmp, origin = starting_ccmp(flags, preset, recipe, typed)
+            data = read_data(flags, data_cfg)
+            stage = ccmp_stage(ccmp.to(runtime.device), flags.stage, data, chosen)
+        else:
+            xtrack, origin = starting_xtrack(flags, recipe, typed)
+            data = read_data(flags, data_cfg)
+            stage = xtrack_stage(xtrack.to(runtime.device), flags.stage, data, chosen)
+        runtime.print0(f"{data}\npreset: {preset}, stage {flags.stage}")
+        runtime.print0(f"weights: {origin.description}\ndevice: {runtime}")
+        if stage.settings.get("trains_visibility") is False:
+            runtime.print0("no object is hidden in any view, so there is no visibility loss")
 
-        settings = vars(flags) | vars(data) | vars(cfg) | objective.settings
-        settings |= {"preset": preset, "checkpoint": origin and fingerprint(origin)}
-        settings |= {"scenes": [len(split.scenes) for split in training + validation]}
-        name, output = f"train-{flags.method}-stage{flags.stage}", override(OutputConfig(), typed)
-        inputs = [origin, *data.data, *flags.val_data]
+        settings = vars(flags) | vars(data_cfg) | vars(cfg) | stage.settings
+        settings["preset"] = preset
+        settings["checkpoint"] = fingerprint(origin.path) if origin.path else None
+        settings["scenes"] = [len(split.scenes) for split in data.training + data.validation]
+        name = f"train-{flags.method}-stage{flags.stage}"
+        inputs = [origin.path, *data_cfg.data, *flags.val_data]
+        output = override(OutputConfig(), typed)
         with open_run(output, name, settings, OUTPUTS, inputs, runtime) as out:
-            runtime.say(f"out: {out}")
-            skipped = {k: v for split in training + validation for k, v in split.skipped.items()}
-            if skipped and runtime.rank == 0:
-                write_json(out / "skipped.json", skipped)
-                runtime.say(f"{out / 'skipped.json'} lists the {len(skipped)} skipped scenes")
-            train(objective, examples, held_out, cfg, speed, runtime, out)
+            runtime.print0(f"out: {out}")
+            if data.skipped and runtime.is_main:
+                write_json(out / "skipped.json", data.skipped)
+                print(f"{out / 'skipped.json'} lists the {len(data.skipped)} skipped scenes")
+            train(stage, cfg, override(SpeedConfig(), chosen), runtime, out)
 
 
 if __name__ == "__main__":

@@ -1,61 +1,65 @@
-"""Test-time training (CCMP Sec. 3.2.2): adapt to one pair, predict, and forget the pair.
+"""Test-time training, or TTT (CCMP Sec. 3.2.2): adapt to one pair, predict, and forget the pair.
 
 The cycle loss needs no target mask, so it can be lowered on the very pair being tested.
+evaluate.py --ttt does so for every query.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from config import TTTConfig
+from common.flags import flag
+from common.runtime import Runtime
 from losses import cycle_loss
 from model import CCMP, Pair, Prediction
-from runtime import Runtime
 
 
-@contextmanager
-def borrowed(model: nn.Module, part: nn.Module) -> Iterator[None]:
-    """Only `part` can learn inside this block. However it ends, the model is then as it was."""
-    learns = [(p, p.requires_grad) for p in model.parameters()]
-    saved = [(p, p.detach().clone(), p.grad) for p in part.parameters()]
-    try:
-        model.requires_grad_(False)
-        part.requires_grad_(True).zero_grad()
-        yield
-    finally:  # otherwise a score would depend on the order of the pairs
-        for p, value, grad in saved:
-            p.detach().copy_(value)
-            p.grad = grad
-        for p, flag in learns:
-            p.requires_grad_(flag)
+@dataclass(frozen=True)
+class TTTConfig:
+    """Test-time training (Sec. 3.2.2); K and T follow the direction unless given"""
+
+    ttt_layers: int = flag(4, "K, the last blocks that adapt", least=1)
+    ttt_steps: int = flag(2, "T, the updates for each pair")
+    ttt_lr: float = flag(5e-6, "learning rate")
+    cycle_dice: float = flag(0.0, "weight of a Dice term in the cycle loss (Table 6)")
+
+
+TTT_BY_TASK = {
+    "ego-exo": TTTConfig(ttt_layers=4, ttt_steps=2),  # Sec. 3.3
+    "exo-ego": TTTConfig(ttt_layers=11, ttt_steps=6),
+    "handal": TTTConfig(ttt_layers=6, ttt_steps=6),  # from the release
+    "ego-ego": TTTConfig(),  # the paper tests neither of these
+    "exo-exo": TTTConfig(),
+}
 
 
 def predict_with_ttt(
     model: CCMP, pair: Pair, query: Tensor, cfg: TTTConfig, runtime: Runtime
 ) -> Prediction:
     """query: (1, 1, H, W). Queries cannot share a batch, since each needs weights of its own."""
-    backbone, grid = model.backbone, pair.target.grid
-    fixed, tuned = backbone.blocks[: -cfg.ttt_layers], backbone.blocks[-cfg.ttt_layers :]
+    backbone = model.backbone
+    fixed = backbone.blocks[: -cfg.ttt_layers]
+    tuned = backbone.blocks[-cfg.ttt_layers :]  # the last K, or all if there are fewer
     # The weights stay in float32, where steps of 5e-6 do not vanish.
     optimizer = torch.optim.AdamW(tuned.parameters(), cfg.ttt_lr, weight_decay=1e-3, fused=True)
     scaler = torch.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
-    with borrowed(model, tuned), runtime.autocast():
-        # `pair` keeps both pictures' features, and the way out is the same up to the tuned blocks.
-        # The way back is not: its condition token changes with every step.
-        x, cue = model.condition(pair, query)
-        x = backbone.run(x, grid, fixed)
+    with temporarily_trainable(model, tuned), runtime.autocast():
+        # From source to target, nothing changes before the tuned blocks, so that part runs once.
+        # The way back runs whole at every step, since its condition token changes.
+        given = model.condition(pair, query)
+        x = backbone.run(given.tokens, pair.target.grid, fixed)  # (1, 1 + N, D)
 
         def predict() -> Prediction:
-            return model.decode(pair, backbone.run(x, grid, tuned), cue)
+            return model.decode(backbone.run(x, pair.target.grid, tuned), given)
 
         for _ in range(cfg.ttt_steps):
             with torch.enable_grad():
-                loss = scaler.scale(
-                    cycle_loss(model, pair, query, predict().logits, cfg.cycle_dice)
-                )
+                loss = cycle_loss(model, pair, query, predict().logits, cfg.cycle_dice)  # Eq. 4
+                loss = scaler.scale(loss)
             with torch.autocast(runtime.device.type, enabled=False):
                 loss.backward()
             scaler.step(optimizer)
@@ -63,3 +67,21 @@ def predict_with_ttt(
             optimizer.zero_grad()
         with torch.no_grad():
             return predict()
+
+
+@contextmanager
+def temporarily_trainable(model: nn.Module, part: nn.Module) -> Iterator[None]:
+    """Only `part` can learn inside this block. However it ends, the model is then as it was."""
+    was_trainable = [(p, p.requires_grad) for p in model.parameters()]
+    saved = [(p, p.detach().clone(), p.grad) for p in part.parameters()]
+    try:
+        model.requires_grad_(False)
+        part.requires_grad_(True)
+        part.zero_grad()
+        yield
+    finally:  # otherwise a score would depend on the order of the pairs
+        for p, value, grad in saved:
+            p.detach().copy_(value)
+            p.grad = grad
+        for p, trainable in was_trainable:
+            p.requires_grad_(trainable)

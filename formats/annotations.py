@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from errors import Refusal, Unreadable
+from common.errors import Unreadable, UserError
+from common.files import cached, fingerprint, read_json, write_json
 from formats import rle
-from formats.files import cached, fingerprint, read_json, write_json
 from formats.record import Track
 
 Masks = dict[str, str | None]  # frame -> "height width packing text"; None if it was lost
@@ -102,7 +102,7 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
                     counts = {o: {c: add(*labels[o][c]) for c in labels[o]} for o in labels}
                     takes[uid] = [name, scenario, counts]
             except (KeyError, TypeError, AttributeError, ValueError) as error:
-                raise Refusal(f"{path} is not in Ego-Exo4D's format ({error!r})") from None
+                raise UserError(f"{path} is not in Ego-Exo4D's format ({error!r})") from None
     np.save(folder / "numbers.npy", np.concatenate(numbers))
     write_json(folder / "takes.json", takes, indent=None)
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from errors import Refusal, Unreadable
+from common.errors import Unreadable, UserError
+from common.files import cache_folder, cached, fingerprint, read_json, write_json
 from formats.annotations import Take, parse_relations, parse_segswap, parse_truth, read_takes
-from formats.files import cache_folder, cached, fingerprint, read_json, write_json
 from formats.images import read_benchmark_photo, write_image
 from formats.record import Scene, Split, is_ego
 from formats.video import Video, open_video
@@ -30,7 +30,9 @@ def relations_files(root: Path) -> dict[str, Path]:
 def listed_takes(splits: Path, split: str) -> list[str]:
     lists = read_json(splits)
     if not isinstance(lists, dict) or not isinstance(lists.get(split), list):
-        raise Refusal(f'{splits} has no "{split}" list; give --splits the benchmark\'s split.json')
+        raise UserError(
+            f'{splits} has no "{split}" list; give --splits the benchmark\'s split.json'
+        )
     return list(dict.fromkeys(lists[split]))
 
 
@@ -89,7 +91,7 @@ def video_lengths(paths: list[Path]) -> list[int]:
             with open_video(path) as container:
                 stream = container.streams.video[0]
                 return stream.frames or len(Video(path))
-        except Refusal:
+        except UserError:
             return 0
 
     def measure(into: Path) -> None:
@@ -117,7 +119,7 @@ class ExtractedFrames:
     def decode(self, frame: int) -> np.ndarray:
         try:
             image = Image.fromarray(self.video[frame])
-        except (Refusal, IndexError) as error:
+        except (UserError, IndexError) as error:
             raise Unreadable(f"cannot read frame {frame} of {self.video.path}: {error}") from None
         # Ego is halved to 704x704 and exo quartered to 960x540, without antialiasing.
         step = max(1, max(image.size) / (704 if is_ego(self.video.path.name) else 960))
@@ -140,7 +142,7 @@ def read_stored_frame(folder: Path, frame: int) -> np.ndarray:
 
 def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
     if not splits and not (root / "split.json").exists():
-        raise Refusal(f"{root} has no split.json; give the benchmark's with --splits")
+        raise UserError(f"{root} has no split.json; give the benchmark's with --splits")
     uids = listed_takes(splits or root / "split.json", split)
     paths = [path for uid in uids if (path := root / uid / "annotation.json").exists()]
     takes = read_takes(paths, parse_segswap) if paths else {}
@@ -164,6 +166,6 @@ def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
 def read_truth(path: Path) -> Split:
     """Labels alone, to score a submission against."""
     if not path.is_file():
-        raise Refusal(f"{path} does not exist; give --truth the challenge's ground-truth JSON")
+        raise UserError(f"{path} does not exist; give --truth the challenge's ground-truth JSON")
     takes = read_takes([path], parse_truth)
     return Split(path.stem, "egoexo", [scene_of(uid, take) for uid, take in takes.items()])

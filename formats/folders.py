@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from errors import Refusal
-from formats.files import listing
+from common.errors import UserError
+from common.files import listing
 from formats.frames import VIDEO_SUFFIXES, Frames, Stills, open_frames
 from formats.images import SUFFIXES, object_ids, read_ids, size_text
 from formats.record import Scene, Split, Track
@@ -25,13 +25,13 @@ def read_folders(root: Path, skip_bad: bool = False) -> Split:
     """Every scene under `root`, which may also be one scene itself."""
     folders = [folder for folder in [root, *listing(root)] if (folder / "views").is_dir()]
     if not folders:
-        raise Refusal(f"{root} holds no scenes; expected <scene>/views and <scene>/masks in it")
+        raise UserError(f"{root} holds no scenes; expected <scene>/views and <scene>/masks in it")
     split = Split(root.resolve().name, "folders", [])
     with ThreadPoolExecutor() as pool:
         for folder, future in [(folder, pool.submit(read_scene, folder)) for folder in folders]:
             try:
                 split.scenes.append(future.result())
-            except Refusal as error:
+            except UserError as error:
                 if not skip_bad:
                     pool.shutdown(cancel_futures=True)
                     raise
@@ -45,7 +45,7 @@ def read_scene(folder: Path) -> Scene:
     files: dict[str, dict[int, Path]] = {}
     for name, path in by_name(folder / "masks").items():
         if name not in views:
-            raise Refusal(f"{path} has no view of that name in {folder / 'views'}; rename one")
+            raise UserError(f"{path} has no view of that name in {folder / 'views'}; rename one")
         files[name] = number_masks(path, views[name]) if path.is_dir() else {0: path}
 
     shown: dict[str, dict[int, list[int]]] = {}  # view -> frame -> the ids in it
@@ -54,7 +54,7 @@ def read_scene(folder: Path) -> Scene:
         for frame, path in sorted(masks.items()):
             ids = read_ids(path)
             if ids.shape != fits and ids.shape != (photo := views[name][frame]).shape[:2]:
-                raise Refusal(
+                raise UserError(
                     f"mask {path} is {size_text(ids)} but its view as displayed is "
                     f"{size_text(photo)}; export it upright, at the view's size"
                 )
@@ -63,7 +63,7 @@ def read_scene(folder: Path) -> Scene:
 
     objects = {i for frames in shown.values() for ids in frames.values() for i in ids}
     if {1, 255} <= objects:  # white alone is object 1, but beside other greys it is 255
-        raise Refusal(
+        raise UserError(
             f"{folder} uses white as one of several objects; save its ids as 1, 2, 3, ..."
         )
     tracks: dict[str, dict[str, Track]] = {}
@@ -81,13 +81,13 @@ def read_scene(folder: Path) -> Scene:
 
 def by_name(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
-        raise Refusal(f"{folder} does not exist; a scene needs both views/ and masks/")
+        raise UserError(f"{folder} does not exist; a scene needs both views/ and masks/")
     found: dict[str, Path] = {}
     for path in listing(folder):
         if path.is_dir() or path.suffix.lower() in SUFFIXES + VIDEO_SUFFIXES:
             name = path.name if path.is_dir() else path.stem
             if found.setdefault(name, path) != path:
-                raise Refusal(f"{found[name]} and {path.name} name the same view; remove one")
+                raise UserError(f"{found[name]} and {path.name} name the same view; remove one")
     return found
 
 
@@ -101,7 +101,7 @@ def check_in_step(views: Iterable[Frames]) -> None:
     for a, b in combinations([view.paths for view in views if isinstance(view, Stills)], 2):
         for here, there in zip(a, b, strict=False):
             if number(a[0]) == number(b[0]) and number(here) != number(there):
-                raise Refusal(f"{here} would be paired with {there}; give both the same frames")
+                raise UserError(f"{here} would be paired with {there}; give both the same frames")
 
 
 def number_masks(folder: Path, view: Frames) -> dict[int, Path]:
@@ -115,7 +115,7 @@ def number_masks(folder: Path, view: Frames) -> dict[int, Path]:
     for path in Stills.files(folder):
         frame = frames.get(path.stem, frames.get(number(path)))
         if frame is None:
-            raise Refusal(f"{path} matches none of its view's {len(view)} frames; rename it")
+            raise UserError(f"{path} matches none of its view's {len(view)} frames; rename it")
         masks[frame] = path
     return masks
 

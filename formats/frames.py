@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from errors import Refusal
-from formats.files import listing
+from common.errors import UserError
+from common.files import listing
 from formats.images import SUFFIXES, read_photo
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg")
@@ -49,8 +49,17 @@ def open_frames(path: Path) -> Frames:
         return Stills([path])
     if path.is_dir():
         if not (files := Stills.files(path)):
-            raise Refusal(f"{path} holds no frames; expected pictures such as 00000.jpg in it")
+            raise UserError(f"{path} holds no frames; expected pictures such as 00000.jpg in it")
         return Stills(files)
     from formats.video import Video  # photos need not wait for FFmpeg to load
 
     return Video(path)
+
+
+def clock(frames: Frames, other: Frames, fps: float | None) -> np.ndarray:
+    """Seconds for each frame. A frame folder runs at --fps, or else as the other video does."""
+    if frames.times is not None:
+        return frames.times
+    if not fps and other.times is not None and len(other) > 1:
+        fps = (len(other) - 1) / other.times[-1]
+    return np.arange(len(frames)) / (fps or 30)

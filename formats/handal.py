@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from errors import Refusal, Unreadable
+from common.errors import Unreadable, UserError
+from common.files import read_json
 from formats import rle
-from formats.files import read_json
 from formats.images import read_benchmark_photo
 from formats.record import Scene, Split, Track
 
@@ -29,7 +29,7 @@ def read_handal(root: Path, split: str) -> Split:
                 result.skipped[scene.name] = f"missing: {missing[0]}"
             (result.unread if missing else result.scenes).append(scene)
     except (KeyError, TypeError) as error:
-        raise Refusal(f"{path} is not a HANDAL-X list ({error!r})") from None
+        raise UserError(f"{path} is not a HANDAL-X list ({error!r})") from None
     return result
 
 

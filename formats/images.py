@@ -9,18 +9,51 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from errors import Refusal, Unreadable
-from formats.files import atomic
+from common.errors import Unreadable, UserError
+from common.files import atomic
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 MAX_PIXELS = 120_000_000
+ImageLike = str | Path | Image.Image | np.ndarray
 VOID = 255  # in DAVIS and VOC masks: an outline that belongs to no object
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(source: ImageLike) -> Image.Image:
     """Decoded, and turned as its EXIF orientation says."""
+    if isinstance(source, str | Path):
+        return open_file(Path(source))
+    if isinstance(source, np.ndarray):
+        return from_array(source)
+    if not isinstance(source, Image.Image):
+        raise UserError(f"expected a path, a Pillow image or an array, not {type(source).__name__}")
+    upright = ImageOps.exif_transpose(source)
+    upright.format = source.format
+    return upright
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.ndim == 2 and array.dtype.kind in "iu" and array.dtype.itemsize > 2:
+        array = array.astype(np.int32)  # the widest that Pillow takes
+    try:
+        if array.ndim in (2, 3) and array.size:
+            return Image.fromarray(array)
+    except TypeError:
+        pass
+    raise UserError(
+        f"an array of {array.dtype} with shape {array.shape} is no picture; give (H, W, 3) uint8 "
+        "for a photo, and (H, W) for a mask"
+    )
+
+
+def name_of(source: ImageLike) -> str:
+    return str(source) if isinstance(source, str | Path) else "in memory"
+
+
+def open_file(path: Path) -> Image.Image:
     if not path.is_file():
-        raise Refusal(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own size limit is below ours
@@ -30,15 +63,22 @@ def open_image(path: Path) -> Image.Image:
                 ImageOps.exif_transpose(image, in_place=True)
                 return image
     except Image.DecompressionBombError:
-        raise Refusal(f"{path} has over {MAX_PIXELS // 10**6} megapixels; scale it down") from None
+        raise UserError(
+            f"{path} has over {MAX_PIXELS // 10**6} megapixels; scale it down"
+        ) from None
     except UnidentifiedImageError:
-        raise Refusal(f"{path} is not a readable picture; export it as JPEG or PNG") from None
+        raise UserError(f"{path} is not a readable picture; export it as JPEG or PNG") from None
     except (OSError, SyntaxError) as error:
-        raise Refusal(f"{path} is cut short or damaged ({error}); copy it again") from None
+        raise UserError(f"{path} is cut short or damaged ({error}); copy it again") from None
 
 
-def read_photo(path: Path) -> np.ndarray:
-    image = open_image(path)
+def read_photo(source: ImageLike) -> np.ndarray:
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8:
+            raise UserError(f"a photo's array must be uint8, from 0 to 255, not {source.dtype}")
+        if source.size and source.shape[2:] == (3,):
+            return np.ascontiguousarray(source)
+    image = open_image(source)
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -50,17 +90,19 @@ def read_benchmark_photo(path: Path) -> np.ndarray:
     """A damaged one is reported, and the run goes on."""
     try:
         return read_photo(path)
-    except Refusal as error:
+    except UserError as error:
         raise Unreadable(str(error)) from None
 
 
-def read_ids(path: Path) -> np.ndarray:
-    """A mask file -> (H, W) object ids, 0 for background.
+def read_ids(source: ImageLike) -> np.ndarray:
+    """A mask -> (H, W) object ids, 0 for background.
 
     Palette indices and grey levels are ids, and so are flat colours (as 0xRRGGBB). A lone white,
     soft-edged or JPEG mask is object 1.
     """
-    image = open_image(path)
+    if isinstance(source, np.ndarray) and source.dtype == bool and source.ndim == 2:
+        return source.astype(np.uint8)
+    image = open_image(source)
     if image.mode == "P" and palette_holds_ids(image):
         ids = np.array(image)
         ids[ids == VOID] = 0
@@ -86,7 +128,9 @@ def read_ids(path: Path) -> np.ndarray:
         return (ids != 0).astype(np.uint8)
     if image.format in ("JPEG", "MPO") or image.mode == "F" or has_soft_edges(ids, between, top):
         if np.count_nonzero((strength > top * 0.25) & (strength < top * 0.75)) > 0.25 * ids.size:
-            raise Refusal(f"{path} looks like a photo, not a mask; paint the object white on black")
+            raise UserError(
+                f"mask {name_of(source)} looks like a photo; paint the object white on black"
+            )
         return (strength > top / 2).astype(np.uint8)
     if top == VOID and between.any() and ids[between].max() < 64:  # ids too dark to be paint
         return np.where(ids == VOID, 0, ids)
@@ -118,22 +162,26 @@ def object_ids(ids: np.ndarray) -> list[int]:
     return np.unique(ids[ids != 0]).tolist()
 
 
-def read_query(path: Path, photo: np.ndarray, chosen: int | None = None) -> np.ndarray:
+def read_query(source: ImageLike, photo: np.ndarray, chosen: int | None = None) -> np.ndarray:
     """The mask of one object in `photo`."""
-    ids = read_ids(path)
+    ids = read_ids(source)
+    name = name_of(source)
     if ids.shape != photo.shape[:2]:
-        raise Refusal(
-            f"mask {path} is {size_text(ids)} but the photo as displayed is {size_text(photo)}; "
+        raise UserError(
+            f"mask {name} is {size_text(ids)} but the photo as displayed is {size_text(photo)}; "
             "export it upright, at the photo's size"
         )
     found = object_ids(ids)
     names = ", ".join(map(str, found[:12])) + (", ..." if len(found) > 12 else "")
     if not found:
-        raise Refusal(f"mask {path} is empty; paint the object white on black")
+        raise UserError(f"mask {name} is empty; paint the object white on black")
     if chosen is None and len(found) > 1:
-        raise Refusal(f"mask {path} holds several objects (ids {names}); choose one with --object")
+        raise UserError(
+            f"mask {name} holds several objects (ids {names}); give a mask of one, or choose "
+            "with --object"
+        )
     if chosen is not None and chosen not in found:
-        raise Refusal(f"mask {path} has no object {chosen}; its ids are {names}")
+        raise UserError(f"mask {name} has no object {chosen}; its ids are {names}")
     return ids == (chosen or found[0])
 
 
@@ -154,29 +202,3 @@ def write_ids(path: Path, ids: np.ndarray) -> None:
     image.putpalette([0, 0, 0] + [64 + i * k % 192 for i in range(1, 256) for k in (157, 67, 23)])
     with atomic(path) as partial:
         image.save(partial)
-
-
-def nearest(array: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resize as the benchmark does: output i reads input floor(i * n_in / n_out). Not Pillow's."""
-    rows = np.arange(height) * array.shape[0] // height
-    columns = np.arange(width) * array.shape[1] // width
-    if array.flags.f_contiguous and array.ndim == 2:  # as RLE decodes; far faster along memory
-        return array.T.take(columns, axis=0).take(rows, axis=1).T
-    return array.take(rows, axis=0).take(columns, axis=1)
-
-
-def refit(mask: np.ndarray, height: int, width: int) -> np.ndarray:
-    """A query at another size. If sampling misses it, it takes the pixels that it touches."""
-    if not (fitted := nearest(mask, height, width)).any():
-        rows, columns = np.nonzero(mask)
-        fitted[rows * height // mask.shape[0], columns * width // mask.shape[1]] = True
-    return fitted
-
-
-def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int] | None:
-    """x0, y0, x1, y1 with the ends exclusive; None for an empty mask."""
-    rows = np.flatnonzero(mask.any(axis=1))
-    if not len(rows):
-        return None
-    columns = np.flatnonzero(mask[rows[0] : rows[-1] + 1].any(axis=0))
-    return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1

@@ -12,19 +12,21 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from errors import Refusal
+from common.errors import UserError
+from common.files import file_name, read_json, remove, write_json
+from common.masks import nearest
 from formats.annotations import Labels, Parsed, compact, read_takes
-from formats.files import file_name, read_json, write_json
-from formats.images import nearest
-from formats.record import Split, Track
+from formats.images import write_image
+from formats.record import Scene, Split, Track
 from formats.rle import RLE
 
 FORMAT = 1
 MANIFEST = "labels.json"
+Verdict = Literal["kept", "repaired", "discarded"]
 KeptMasks = Callable[[int], RLE | None]  # a frame -> its mask, if it has one
 
 
@@ -32,7 +34,7 @@ class Label(NamedTuple):
     """One frame between two anchors."""
 
     frame: int
-    verdict: str  # kept, repaired or discarded
+    verdict: Verdict
     agreement: float | None
     geometric: list[float | None]  # of the forward and the backward candidate
     semantic: list[float | None]
@@ -63,14 +65,20 @@ def read_manifest(out: Path) -> tuple[Path, Path | None]:
     """The dataset, and its list of splits. A relative path starts from the labels' folder."""
     manifest = read_json(out / MANIFEST)
     if manifest["format"] > FORMAT:
-        raise Refusal(f"{out} has format {manifest['format']}, newer than this crossview; upgrade")
+        raise UserError(
+            f"{out} has format {manifest['format']}, newer than this crossview; upgrade"
+        )
     if not (out / manifest["data"]).is_dir():
-        raise Refusal(f"{manifest['data']} has moved; put its new place in {out / MANIFEST}")
+        raise UserError(f"{manifest['data']} has moved; put its new place in {out / MANIFEST}")
     return out / manifest["data"], manifest["splits"] and out / manifest["splits"]
 
 
 def track_path(out: Path, scene: str, view: str, name: str) -> Path:
     return out / "labels" / file_name(scene) / file_name(view) / f"{file_name(name)}.jsonl"
+
+
+def heading(scene: str, view: str, name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {"format": FORMAT, "scene": scene, "view": view, "object": name, "settings": settings}
 
 
 def read_heading(path: Path) -> dict[str, Any]:
@@ -82,7 +90,7 @@ def parse_line(text: bytes, path: Path) -> Line:
     try:
         start, stop, agreement, size, labels = json.loads(text)
     except ValueError:
-        raise Refusal(f"{path} is damaged; make it again with curate.py --redo") from None
+        raise UserError(f"{path} is damaged; make it again with curate.py --redo") from None
     return Line(start, stop, agreement, size, [Label(*label) for label in labels])
 
 
@@ -179,3 +187,43 @@ def with_labels(split: Split, out: Path) -> Split:
         for scene in split.scenes
     ]
     return replace(split, name=f"{split.name}, curated", scenes=scenes)
+
+
+def named_tracks(split: Split, names: tuple[str, ...]) -> list[Scene]:
+    """The scenes, each with only its objects that are named, as SCENE/OBJECT or by SCENE alone."""
+    every = {f"{scene.name}/{name}" for scene in split.scenes for name in scene.tracks}
+    if unknown := set(names) - every - {scene.name for scene in split.scenes}:
+        raise UserError(
+            f"there is no track {min(unknown)}; give SCENE/OBJECT, such as {min(every)}"
+        )
+    scenes = [
+        replace(
+            s, tracks={k: v for k, v in s.tracks.items() if {s.name, f"{s.name}/{k}"} & {*names}}
+        )
+        for s in split.scenes
+    ]
+    return [scene for scene in scenes if scene.tracks]
+
+
+def drop(scene: Scene, out: Path) -> None:
+    """A person has rejected these tracks: every frame between their anchors becomes unknown."""
+    for name, camera, _ in scene.each_track():
+        if (path := track_path(out, scene.name, camera, name)).exists():
+            remove(path.with_suffix(".unfinished"))
+            journal = Journal(path, read_heading(path) | {"dropped": True})
+            for line in read_lines(path):
+                gone = [label._replace(verdict="discarded", mask=None) for label in line.labels]
+                journal.add(line._replace(labels=gone))
+            journal.finish()
+
+
+def write_masks(split: Split, out: Path) -> None:
+    """As PNGs, anchors too. A "not visible" frame is black, and an unknown one has no file."""
+    for scene in with_labels(split, out).scenes:
+        for name, camera, track in scene.each_track():
+            folder = out / "masks" / file_name(scene.name) / file_name(f"{camera}-{name}")
+            remove(folder)
+            empty = np.zeros(track.shape or scene.views[camera](0).shape[:2], bool)
+            for frame in track.labelled.tolist():
+                mask = track.mask(frame) if track.shows(frame) else empty
+                write_image(folder / f"{frame:05d}.png", mask)

@@ -1,9 +1,13 @@
-"""Draw masks on photos."""
+"""Draw masks on photos and videos."""
+
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
+from tqdm import tqdm
 
-from formats.images import bounding_box, nearest
+from common.masks import bounding_box, nearest
+from formats.footage import Masklet
 
 QUERY, FOUND, TRUTH = (255, 200, 0), (0, 230, 255), (255, 60, 200)
 
@@ -53,3 +57,31 @@ def side_by_side(*pictures: np.ndarray) -> np.ndarray:
     """Pictures of one height, with a white gap between them."""
     padded = [np.pad(p, [(0, 0), (6, 0), (0, 0)], constant_values=255) for p in pictures]
     return np.hstack(padded)[:, 6:]
+
+
+def write_overlay_video(path: Path, source: Masklet, target: Masklet) -> None:
+    """Both videos on one clock, at the faster one's rate. A camera that is not running is dark."""
+    from formats.video import write_video  # photos need not wait for FFmpeg to load
+
+    clocks = [masklet.footage.times for masklet in (source, target)]
+    fps = min(60, max((len(t) - 1) / (t[-1] - t[0]) if len(t) > 1 else 1 for t in clocks))
+    spans = [np.arange(round(t[0] * fps), round(t[-1] * fps) + 1) for t in clocks]
+
+    def panel(masklet: Masklet, view: str, colour: tuple[int, int, int], time: float) -> np.ndarray:
+        frame = masklet.footage.nearest(time)
+        caption = f"{view} {frame}" if masklet.shows(frame) else f"{view} {frame}, not visible"
+        picture = overlay(masklet.footage.read(frame), masklet[frame], colour, 360, caption=caption)
+        return (
+            picture // 4
+            if masklet.footage.at(time) is None and len(masklet.frames) > 1
+            else picture
+        )
+
+    with write_video(path, fps) as append:
+        for tick in tqdm(np.union1d(*spans), "drawing", unit="frame", disable=None):
+            append(
+                side_by_side(
+                    panel(source, "source", QUERY, tick / fps),
+                    panel(target, "target", FOUND, tick / fps),
+                )
+            )

@@ -66,6 +66,24 @@ class Scene:
         """HANDAL-X cuts many scenes from one recording; elsewhere each is its own."""
         return self.name.partition("/rgb/")[0]
 
+    @property
+    def is_benchmark(self) -> bool:
+        return self.layout != "folders"
+
+    @property
+    def shares_names(self) -> bool:
+        """Whether an object's name means the same thing in the dataset's other scenes."""
+        return self.layout == "egoexo"
+
+    @property
+    def has_one_camera(self) -> bool:
+        """By design, unlike a benchmark's take that has lost the others."""
+        return len(self.views) == 1 and not self.is_benchmark
+
+    def task(self, source: str, target: str) -> str:
+        """As CCMP's paper tells them apart: HANDAL-X, or a direction."""
+        return "handal" if self.layout == "handal" else direction(source, target)
+
     def each_track(self) -> Iterator[tuple[str, str, Track]]:
         """With its object and its camera."""
         for name, tracks in self.tracks.items():
@@ -106,6 +124,15 @@ class Split:
     unread: list[Scene] = field(default_factory=list)  # skipped, but with labels that count
     knows_absence: bool = True  # whether the labels tell "not visible" from "unknown"
     every_frame: bool = True  # whether the frames between the labelled ones can be read
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.layout != "folders"
+
+    @property
+    def has_submission(self) -> bool:
+        """Whether the dataset has a challenge, with a file of answers."""
+        return self.layout == "egoexo"
 
 
 def is_ego(camera: str) -> bool:

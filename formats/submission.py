@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from errors import Refusal
+from common.errors import UserError
 from formats import rle
 from formats.record import Query, Scene, direction
 
@@ -44,16 +44,18 @@ def check(submission: Submission, scenes: list[Scene]) -> list[str]:
     """Refuses what the official evaluator would. Returns the directions that the file holds."""
     ways = [way for way in DIRECTIONS if isinstance(submission, dict) and way in submission]
     if not ways:
-        raise Refusal('the submission has neither "ego-exo" nor "exo-ego" at its top')
+        raise UserError('the submission has neither "ego-exo" nor "exo-ego" at its top')
     for way in ways:
         part = submission[way]
         if not isinstance(part, dict) or not part.get("version") == part.get("challenge") == "xx":
-            raise Refusal(f'the submission\'s {way} must have "version" and "challenge", both "xx"')
+            raise UserError(
+                f'the submission\'s {way} must have "version" and "challenge", both "xx"'
+            )
         same_names(f"the submission's {way}", "take", part.get("results"), [s.name for s in scenes])
         for scene in scenes:
             take, where = part["results"][scene.name], f"the submission's {way} take {scene.name}"
             if not isinstance(take, dict) or "subsample_idx" not in take:
-                raise Refusal(f'{where} lacks "subsample_idx"')
+                raise UserError(f'{where} lacks "subsample_idx"')
             same_names(where, "object", take.get("masks"), scene.tracks)
     for scene in scenes:
         for q in scene.queries():
@@ -65,9 +67,9 @@ def check(submission: Submission, scenes: list[Scene]) -> list[str]:
 def same_names(where: str, kind: str, given: object, expected: Iterable[str]) -> None:
     names, wanted = set(given) if isinstance(given, dict) else set(), set(expected)
     if wanted - names:
-        raise Refusal(f"{where} lacks {kind} {min(wanted - names)}")
+        raise UserError(f"{where} lacks {kind} {min(wanted - names)}")
     if names - wanted:
-        raise Refusal(f"{where} has {kind} {min(names - wanted)}, which the truth does not")
+        raise UserError(f"{where} has {kind} {min(names - wanted)}, which the truth does not")
 
 
 def check_answer(submission: Submission, q: Query, native: tuple[int, int] | None) -> None:
@@ -81,6 +83,6 @@ def check_answer(submission: Submission, q: Query, native: tuple[int, int] | Non
             raise ValueError(f"its confidence is {confidence} and must be from 0 to 1")
         rle.run_lengths(mask)
     except KeyError as error:
-        raise Refusal(f"the submission has no answer for {where}: {error} is missing") from None
+        raise UserError(f"the submission has no answer for {where}: {error} is missing") from None
     except (ValueError, TypeError, AttributeError) as error:
-        raise Refusal(f"the submission is wrong at {where}: {error}") from None
+        raise UserError(f"the submission is wrong at {where}: {error}") from None

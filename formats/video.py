@@ -16,8 +16,8 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from errors import Refusal
-from formats.files import atomic, cache_folder, fingerprint
+from common.errors import UserError
+from common.files import atomic, cache_folder, fingerprint
 
 KEEP_INDEX_ABOVE = 50_000_000  # bytes: indexing reads the whole file, which is slow for large ones
 EXACT_COLOUR = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -26,18 +26,18 @@ EXACT_COLOUR = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolati
 def open_video(path: Path) -> InputContainer:
     """Opens the file and checks what its header alone can tell."""
     if not path.is_file():
-        raise Refusal(f"{path} does not exist")
+        raise UserError(f"{path} does not exist")
     try:
         container = av.open(str(path.resolve()), metadata_errors="ignore")
     except av.FFmpegError:
-        raise Refusal(
+        raise UserError(
             f"{path} is cut short or is not a video: it has no index; copy it again"
         ) from None
     if not container.streams.video:
-        raise Refusal(f"{path} holds no video stream")
+        raise UserError(f"{path} holds no video stream")
     stream = container.streams.video[0]
     if any(entry.pos + entry.size > path.stat().st_size for entry in stream.index_entries[-1:]):
-        raise Refusal(
+        raise UserError(
             f"{path} is cut short: its header promises {stream.frames} frames but the data ends "
             "early; copy it again"
         )
@@ -72,18 +72,20 @@ class Video:
                     if packet.stream.index != stream.index:
                         continue
                     if packet.size and (packet.pts is None or reordered):
-                        raise Refusal(f"{self.path} does not time its frames; export it as MP4")
+                        raise UserError(f"{self.path} does not time its frames; export it as MP4")
                     if packet.pts is not None and packet.is_keyframe:
                         keyframes.append(packet.pts)
                     # A trimmed clip still holds the frames before the cut, marked to be discarded.
                     if packet.pts is not None and keyframes and not packet.is_discard:
                         shown.append(packet.pts)
             except av.FFmpegError as error:
-                raise Refusal(f"{self.path} is damaged ({error.strerror}); copy it again") from None
+                raise UserError(
+                    f"{self.path} is damaged ({error.strerror}); copy it again"
+                ) from None
         if not shown:
-            raise Refusal(f"{self.path} has no frames; copy it again")
+            raise UserError(f"{self.path} has no frames; copy it again")
         if end < promised / av.time_base - 0.5:  # Matroska keeps its index at the lost end
-            raise Refusal(
+            raise UserError(
                 f"{self.path} is cut short at {end:.1f} s of a longer video; copy it again"
             )
         stamps = np.unique(shown)
@@ -112,7 +114,7 @@ class Video:
             decoder_for.cache_clear()
             frame = None
         if frame is None:
-            raise Refusal(f"{self.path} is damaged or cut short at frame {number}; copy it again")
+            raise UserError(f"{self.path} is damaged or cut short at frame {number}; copy it again")
         rgb = decoder.reformatter.reformat(
             frame, format="rgb24", interpolation=EXACT_COLOUR, threads=1
         )

@@ -5,10 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from errors import Refusal
+from common.errors import UserError
 from pretrained.convnext import ConvNeXt, ConvNeXtConfig
 from pretrained.vit import ViT, ViTConfig, rope_periods
-from pretrained.weights import State, fill, locate, read_folder, read_pth, read_safetensors, rename
+from pretrained.weights import (
+    State,
+    load_strict,
+    locate,
+    read_folder,
+    read_pth,
+    read_safetensors,
+    rename,
+)
+
+DINOV3_VIT = "facebook/dinov3-vitl16-pretrain-lvd1689m"
+DINOV3_CONVNEXT = "facebook/dinov3-convnext-large-pretrain-lvd1689m"
 
 HUB_VIT_KEYS = [
     (r"^embeddings\.mask_token", None),
@@ -71,12 +82,14 @@ def load_dino(name: str) -> ViT | ConvNeXt:
                 return vit_from_meta(state, name)
         return convnext_from(state, name)
     except KeyError:
-        raise Refusal(f"{name} is of another architecture; give DINOv2 or DINOv3 weights") from None
+        raise UserError(
+            f"{name} is of another architecture; give DINOv2 or DINOv3 weights"
+        ) from None
 
 
 def load_vit(name: str) -> ViT:
     if not isinstance(vit := load_dino(name), ViT):
-        raise Refusal(f"{name} is of another architecture: give a DINO ViT")
+        raise UserError(f"{name} is of another architecture: give a DINO ViT")
     return vit
 
 
@@ -121,7 +134,7 @@ def vit_from(state: State, name: object, **given: Any) -> ViT:
     )
     with torch.device("meta"):
         vit = ViT(cfg)
-    return fill(vit, state, name)
+    return load_strict(vit, state, name)
 
 
 def convnext_from(state: State, name: object) -> ConvNeXt:
@@ -133,4 +146,4 @@ def convnext_from(state: State, name: object) -> ConvNeXt:
     )
     with torch.device("meta"):
         convnext = ConvNeXt(cfg)
-    return fill(convnext, state, name)
+    return load_strict(convnext, state, name)

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from errors import Refusal
+from common.errors import UserError
 from pretrained.dino import META_VIT_KEYS, normalise, vit_from
 from pretrained.vit import Block, Rope, ViT, ViTConfig, rope_periods, rotate
-from pretrained.weights import State, fetch, fill, read_safetensors, rename
+from pretrained.weights import State, fetch, load_strict, read_safetensors, rename
 
 DINO_KEYS = [
     (r"^register_tokens", "embed.registers"),
@@ -80,10 +80,10 @@ def vggt_from(state: State, name: object) -> VGGT:
         heads = rest["camera_token"].shape[-1] // len(rest["frame_blocks.0.q_norm.weight"])
         dino = vit_from(first, name, heads=heads, eps=1e-6)
     except KeyError:
-        raise Refusal(f"{name} is of another architecture; give VGGT's weights") from None
+        raise UserError(f"{name} is of another architecture; give VGGT's weights") from None
     with torch.device("meta"):
         vggt = VGGT(dino, depth=sum(key.endswith("q_norm.bias") for key in rest) // 2)
-    return fill(vggt, rest | {f"dino.{k}": v for k, v in dino.state_dict().items()}, name)
+    return load_strict(vggt, rest | {f"dino.{k}": v for k, v in dino.state_dict().items()}, name)
 
 
 def load_vggt(name: str) -> VGGT:

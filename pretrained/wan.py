@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from errors import Refusal
-from formats.files import read_json
+from common.errors import UserError
+from common.files import read_json
 from pretrained.vae import VAEConfig, WanVAE
-from pretrained.weights import State, fetch, fill, read_safetensors, rename
+from pretrained.weights import State, fetch, load_strict, read_safetensors, rename
 
 DIT_KEYS = [
     (r"^patch_embedding", "patches"),
@@ -38,7 +38,7 @@ def part_files(base: str, part: str, stem: str) -> list[Path]:
     """A part's config.json, then its weights: one file, or the shards that an index lists."""
     config = fetch(base, f"{part}/config.json")
     if not config.is_file():
-        raise Refusal(f"{base} has no {part}/config.json; give Wan2.1 in the Diffusers layout")
+        raise UserError(f"{base} has no {part}/config.json; give Wan2.1 in the Diffusers layout")
     index = fetch(base, f"{part}/{stem}.safetensors.index.json", optional=True)
     shards = set(read_json(index)["weight_map"].values()) if index.exists() else set()
     names = sorted(shards) or [f"{stem}.safetensors"]
@@ -67,14 +67,14 @@ def vae_from(config: dict[str, Any], state: State, name: object) -> WanVAE:
     widths = tuple(config["base_dim"] * factor for factor in config["dim_mult"])
     with torch.device("meta"):
         vae = WanVAE(VAEConfig(widths, config["num_res_blocks"], config["z_dim"]))
-    return fill(vae, state, name).requires_grad_(False)
+    return load_strict(vae, state, name).requires_grad_(False)
 
 
 def load_vae(base: str) -> WanVAE:
     try:
         return vae_from(*read_part(base, "vae"), base)
     except KeyError:
-        raise Refusal(f"{base} is of another architecture; give Wan2.1's weights") from None
+        raise UserError(f"{base} is of another architecture; give Wan2.1's weights") from None
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from errors import Refusal
-from formats.files import read_json
+from common.errors import UserError
+from common.files import read_json
 
 State = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
@@ -30,7 +30,9 @@ def fetch(name: str, file: str, optional: bool = False) -> Path:
     if Path(name).expanduser().exists():
         return Path(name).expanduser() / file
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith((".pth", ".safetensors")):
-        raise Refusal(f"{name} does not exist; give a weights folder or a hub name like org/model")
+        raise UserError(
+            f"{name} does not exist; give a weights folder or a hub name like org/model"
+        )
     import huggingface_hub as hub
 
     if cached := hub.try_to_load_from_cache(name, file):  # no network once the answer is here
@@ -40,18 +42,18 @@ def fetch(name: str, file: str, optional: bool = False) -> Path:
     except hub.errors.RemoteEntryNotFoundError:
         if optional:
             return Path(name, file)
-        raise Refusal(f"{name} has no {file}; give a model of the kind asked for") from None
+        raise UserError(f"{name} has no {file}; give a model of the kind asked for") from None
     except hub.errors.GatedRepoError:
-        raise Refusal(
+        raise UserError(
             f"{name} is gated: accept its licence at https://huggingface.co/{name} and run "
             "`hf auth login`, or give a local folder"
         ) from None
     except hub.errors.RepositoryNotFoundError:
-        raise Refusal(f"{name} is neither a local folder nor a model on the hub") from None
+        raise UserError(f"{name} is neither a local folder nor a model on the hub") from None
     except Exception as error:  # the hub passes on its HTTP client's own exceptions
         if optional and isinstance(error, hub.errors.LocalEntryNotFoundError):
             return Path(name, file)  # offline, and the files that matter may all be here
-        raise Refusal(
+        raise UserError(
             f"cannot download {name} ({type(error).__name__}): you are offline or have no access; "
             "connect once, or give a local folder"
         ) from None
@@ -60,13 +62,13 @@ def fetch(name: str, file: str, optional: bool = False) -> Path:
 def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
     """The tensors and the metadata."""
     if not path.is_file():
-        raise Refusal(f"{path} does not exist; check the path of the weights")
+        raise UserError(f"{path} does not exist; check the path of the weights")
     try:
         with safe_open(path, "pt") as file:
             keys = file.keys()
             return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
     except SafetensorError:
-        raise Refusal(f"{path} is cut short or is not a safetensors file; get it again") from None
+        raise UserError(f"{path} is cut short or is not a safetensors file; get it again") from None
 
 
 def read_pth(path: Path) -> dict[str, Any]:
@@ -78,9 +80,9 @@ def read_pth(path: Path) -> dict[str, Any]:
         with torch.serialization.safe_globals([*allowed, np.dtype, np.dtypes.Float64DType]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise Refusal(f"{path} holds more than weights and is not safe to load") from None
+        raise UserError(f"{path} holds more than weights and is not safe to load") from None
     except (RuntimeError, OSError):
-        raise Refusal(f"{path} is cut short or is not a PyTorch file; get it again") from None
+        raise UserError(f"{path} is cut short or is not a PyTorch file; get it again") from None
 
 
 def read_folder(folder: Path) -> tuple[dict[str, Any], State]:
@@ -98,7 +100,7 @@ def rename(state: State, table: Iterable[tuple[str, str | None]]) -> State:
     return state
 
 
-def fill(network: Network, state: State, name: object) -> Network:
+def load_strict(network: Network, state: State, name: object) -> Network:
     """Give `network`, usually built on the meta device, exactly these tensors in float32."""
     wanted = network.state_dict()
     faults = [f"{key} is missing" for key in wanted if key not in state]
@@ -109,6 +111,8 @@ def fill(network: Network, state: State, name: object) -> Network:
         if key in state and state[key].shape != value.shape
     ]
     if faults:
-        raise Refusal(f"{name} is of another architecture: {faults[0]} ({len(faults)} mismatches)")
+        raise UserError(
+            f"{name} is of another architecture: {faults[0]} ({len(faults)} mismatches)"
+        )
     network.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
     return network

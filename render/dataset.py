@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -11,9 +11,11 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-from flags import flag
-from formats.files import atomic, cached
+from common.files import atomic, cached
+from common.flags import flag
+from formats.folders import read_folders
 from formats.images import write_ids, write_image
+from formats.record import Split
 from render.workshop import Workshop
 from render.world import STORIES, World
 
@@ -91,3 +93,7 @@ def write_scenes(root: Path, cfg: SceneConfig, split: str = "") -> None:
 def built_in(split: str) -> Path:
     """The folder of one built-in split, rendered on first use."""
     return cached(f"scenes-1/{split}", lambda root: write_scenes(root, BUILT_IN[split], split))
+
+
+def rendered(name: str) -> Split:
+    return replace(read_folders(built_in(name)), name=f"rendered {name}")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from pretrained.weights import read_pth
 from render.dataset import SceneConfig, write_scenes
+from scripts.__main__ import AT_THE_TOP
 
 ROOT = Path(__file__).parent.parent
 VECTORS, USER_FILES = ROOT / "tests/vectors", ROOT / "tests/user-files"
@@ -113,17 +114,13 @@ def run(script, *flags):
     """A script's main(), in this process."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [script, *map(str, flags)])
-        import_module(script).main()
+        import_module(script if script in AT_THE_TOP else f"scripts.{script}").main()
 
 
 def command(script, *flags, processes=1):
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
-    return [
-        sys.executable,
-        *torchrun * (processes > 1),
-        str(ROOT / f"{script}.py"),
-        *map(str, flags),
-    ]
+    launcher = torchrun if processes > 1 else []
+    return [sys.executable, *launcher, str(ROOT / f"{script}.py"), *map(str, flags)]
 
 
 def launch(script, *flags, processes=1, **environment):

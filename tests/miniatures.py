@@ -5,8 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
+from common.masks import nearest
 from formats import rle
-from formats.images import nearest
 from formats.video import write_video
 from render.dataset import make_world
 

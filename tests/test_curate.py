@@ -2,22 +2,40 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from conftest import EXACT, launch, run
+from helpers import Still
 from PIL import Image
 
 import curate
-from errors import Refusal
-from formats.files import fingerprint
+from common.errors import UserError
+from common.files import fingerprint
+from common.masks import jaccard
+from curate import (
+    NO_SCORES,
+    Chunk,
+    Evidence,
+    VerifyConfig,
+    choose,
+    chunk_agreement,
+    decide,
+    frame_agreement,
+    geometric_score,
+    prompt_frames,
+    semantic_score,
+    unless_lost,
+    unreliable_frames,
+)
 from formats.images import read_ids, write_ids
 from formats.labels import read_heading, read_lines
-from metrics import jaccard
+from formats.record import Track
+from formats.splits import read_split
 from render.dataset import SceneConfig, write_scenes
-from splits import read_split
 
 
 def thinned(source, keep, objects=(1, 2)):
@@ -28,25 +46,9 @@ def thinned(source, keep, objects=(1, 2)):
     return folder
 
 
-class Still:
-    """Repeats its prompt, so that its two passes disagree wherever the object has moved."""
-
-    encoded = 0
-
-    def __init__(self, *_):
-        pass
-
-    def encode(self, photo):
-        Still.encoded += 1
-        return torch.zeros(1, dtype=torch.float16)
-
-    def track(self, frames, prompt):
-        return (torch.from_numpy(prompt - 0.5) for step, _ in enumerate(frames) if step)
-
-
 @pytest.fixture
 def quick(clips, tiny_dino, monkeypatch):
-    monkeypatch.setattr("propagate.VideoSam", Still)
+    monkeypatch.setattr("curate.VideoSam", Still)
     return ["--data", thinned(clips, (0, 2, 5)), "--dino", tiny_dino, *EXACT]
 
 
@@ -170,8 +172,81 @@ def test_refusals(quick, clips):
         (["--out", "out", "--drop", "scene/9"], "no track scene/9"),
         (["--out", "elsewhere", "--redo", "a/b"], "give their folder"),
     ]:
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(UserError, match=message):
             run("curate", *flags)
     Path("sparse").rename("moved")
-    with pytest.raises(Refusal, match="has moved"):
+    with pytest.raises(UserError, match="has moved"):
         read_split(Path("out"), "train")
+
+
+# The decisions, with no network.
+
+CHECKS = VerifyConfig(agree_above=0.7, geometric_above=0.3, semantic_above=0.75)
+
+
+def test_empty_frames_neither_help_nor_harm_a_chunk():
+    nothing, something = np.zeros(4, bool), np.arange(4) < 2
+    assert frame_agreement(nothing, nothing) is None and frame_agreement(nothing, something) == 0
+    assert chunk_agreement([None] * 20 + [0.2, 0.4]) == pytest.approx(0.3)
+    assert unreliable_frames([None] * 3, CHECKS) == []
+
+
+@pytest.mark.parametrize(
+    "seen, passes, verdict",
+    [(None, 0, "discarded"), (None, 1, "kept"), (None, 2, "discarded"), (0.9, 2, "kept")],
+)
+def test_an_object_that_was_lost_or_never_looked_for_is_unknown_and_not_absent(
+    seen, passes, verdict
+):
+    chunk = [Evidence(a) for a in unless_lost([seen, None], passes)]
+    assert decide(chunk, CHECKS)[1][0] == verdict
+
+
+@pytest.mark.parametrize(
+    "geometric, semantic, chosen",
+    [
+        ((0.4, 0.8), (0.99, 0.8), 1),  # the exo view chooses
+        ((0.4, 0.8), (0.99, 0.5), None),  # and the anchors may refuse its choice
+        ((0.1, 0.2), (0.99, 0.99), None),
+        ((None, 0.8), (None, 0.8), 1),
+        (NO_SCORES, (0.8, 0.9), 1),  # the fallback
+        (NO_SCORES, (0.8, None), 0),
+        (NO_SCORES, (0.7, None), None),  # unknown, although one pass says "not visible"
+    ],
+)
+def test_choices(geometric, semantic, chosen):
+    assert choose(Evidence(0.0, geometric, semantic), CHECKS) == chosen
+
+
+def test_each_stage_can_be_switched_off():
+    frame = Evidence(0.0, (0.4, 0.8), (0.99, 0.5))
+    assert choose(frame, replace(CHECKS, geometric=False)) == 0
+    assert choose(frame, replace(CHECKS, semantic=False)) == 1
+    assert choose(frame, replace(CHECKS, geometric=False, semantic=False)) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stricter_threshold_never_keeps_more_and_agreement_is_never_overruled(seed):
+    rng = np.random.default_rng(seed)
+    chunk = [Evidence(rng.random(), tuple(rng.random(2)), tuple(rng.random(2))) for _ in range(29)]
+    loose, strict = (decide(chunk, replace(CHECKS, semantic_above=bar)) for bar in (0.3, 0.6))
+    for i, (frame, a, b) in enumerate(zip(chunk, loose, strict, strict=True)):
+        assert b in (a, ("discarded", None))
+        assert frame.agreement < 0.7 or a == ("kept", int(i >= 15))
+
+
+def test_one_lucky_patch_scores_below_a_region_that_matches_throughout():
+    reference, other = torch.eye(2)
+    features, (whole, lucky) = other[:, None, None].repeat(1, 10, 10), torch.zeros(2, 10, 10)
+    features[:, 0, :4] = features[:, 5, :1] = reference[:, None]
+    whole[0, :4] = lucky[5, :4] = 1
+    assert geometric_score(features, whole, reference) == pytest.approx(1)
+    assert geometric_score(features, lucky, reference) == pytest.approx((0.1**0.5 + 0.25) / 2)
+    assert semantic_score(reference, [other, reference]) == 1
+
+
+def test_an_anchor_without_the_object_prompts_nothing():
+    track = Track(np.array([0, 10, 50]), np.arange(0, 60, 10), None)
+    found = [prompt_frames(track, Chunk(start, start + 10, "")) for start in range(0, 50, 10)]
+    assert found == [[0, 10], [10, None], [10, None], [None, 50], [None, 50]]
+    assert prompt_frames(replace(track, visible=np.zeros(0, int)), Chunk(0, 10, "")) == [None, None]

@@ -7,19 +7,27 @@ import pytest
 import torch
 from conftest import randomised
 
-from config import SMALL_XTRACK, SamplerConfig, XTrackConfig
-from diptych import BLANK, Prompt, box_prompt, coarse_prompt, make_prompt, view_widths
+from common.flags import override
+from common.masks import bounding_box, jaccard
+from data import box_prompt, coarse_prompt
 from dit import DiTConfig
-from flags import override
-from flow import crop_places, interpolate
-from flow_cue import colour_cue
-from formats.images import bounding_box
-from losses import alignment_loss, flow_loss, negative_loss
-from metrics import jaccard
-from xtrack_checkpoint import new_xtrack
-from xtrack_objective import foreground_probe
+from flow import (
+    Prompt,
+    SamplerConfig,
+    crop_position_ids,
+    drop_condition,
+    euler_steps,
+    foreground_rows,
+    interpolate,
+    make_prompt,
+    view_widths,
+)
+from losses import flow_loss
+from small.presets import SMALL_XTRACK
+from small.xtrack import SmallXTrackConfig
+from training.checkpoint import new_xtrack
 
-TINY = override(XTrackConfig(), SMALL_XTRACK, {"size": 48, "crop": 24, "condition_tokens": 0})
+TINY = override(SmallXTrackConfig(), SMALL_XTRACK, {"size": 48, "crop": 24, "condition_tokens": 0})
 SPLIT = torch.tensor([48, 84])  # a batch with both directions
 
 
@@ -35,7 +43,7 @@ def setting(**changes):
     photo = np.full((64, 64, 3), 200, np.uint8)
     prompts = [make_prompt(photo, query, (at, 132 - at), model.cfg) for at in SPLIT.tolist()]
     prompt = Prompt(*map(torch.stack, zip(*prompts, strict=True)))
-    return model, model.clip(video, SPLIT, [0, 1]), model.query(prompt, video, SPLIT)
+    return model, model.clip(video, SPLIT, [0, 1]), model.condition(prompt, video, SPLIT)
 
 
 def test_the_papers_sizes():
@@ -45,9 +53,9 @@ def test_the_papers_sizes():
 
 def test_the_query_shares_the_first_frames_places_and_its_target_side_is_zeros():
     model, clip, query = setting()
-    x, places = model.tokens(clip.z_0, clip, query)
+    x, position_ids = model.tokens(clip.z_0, clip, query)
     assert x.shape[1] == 5 * 44 + 44 + 4
-    assert torch.equal(places[:, 5 * 44 : 6 * 44], places[:, :44])
+    assert torch.equal(position_ids[:, 5 * 44 : 6 * 44], position_ids[:, :44])
     for z, at in zip(query.z_cond, SPLIT // 6, strict=True):
         assert not z[..., at:].any() and z[0, 0, 0, 0] == -1  # which black is not
 
@@ -64,12 +72,14 @@ def test_without_its_tokens_the_crop_still_gives_the_cue():
 
 
 def test_a_crop_lies_at_its_true_fractional_place():
-    places = crop_places(torch.tensor([[100.0, 40, 156, 68]]), 14, 16)[0].view(14, 14, 3)
+    position_ids = crop_position_ids(torch.tensor([[100.0, 40, 156, 68]]), 14, 16)[0].view(
+        14, 14, 3
+    )
     for u in (0, 5, 13):
-        assert places[3, u].tolist() == pytest.approx(
+        assert position_ids[3, u].tolist() == pytest.approx(
             [0, (40 + 3.5 * 28 / 14) / 16 - 0.5, (100 + (u + 0.5) * 56 / 14) / 16 - 0.5]
         )
-    whole = crop_places(torch.tensor([[0.0, 0, 32, 32]]), 2, 16)[0]
+    whole = crop_position_ids(torch.tensor([[0.0, 0, 32, 32]]), 2, 16)[0]
     assert whole.tolist() == [[0, 0, 0], [0, 0, 1], [0, 1, 0], [0, 1, 1]]
 
 
@@ -100,14 +110,14 @@ def test_the_true_velocity_costs_nothing_and_lands_on_the_mask(steps, noise):
     t = torch.tensor([0.0, 0.9])
     v, _ = model(interpolate(clip.z_0, z_mask, t), t)
     assert flow_loss(v, clip.z_0, z_mask, torch.ones(1)).max() < 1e-9
-    *_, landed = model.path(clip, query, SamplerConfig(steps))
+    *_, landed = euler_steps(model, clip, query, SamplerConfig(steps))
     torch.testing.assert_close(landed, z_mask)
 
 
 def test_wan_is_asked_in_its_own_time_and_sign():
     model, clip, query = setting()
     model.cfg = replace(model.cfg, base="wan")
-    model.dit.forward = lambda x, places, tau, shape, probe: (tau.view(-1, 1, 1, 1, 1), None)
+    model.dit.forward = lambda x, position_ids, tau, shape, asked: (tau.view(-1, 1, 1, 1, 1), None)
     assert model(clip.z_0, torch.tensor([0.0, 0.75]), clip, query)[0].flatten().tolist() == [
         -1000,
         -250,
@@ -116,8 +126,11 @@ def test_wan_is_asked_in_its_own_time_and_sign():
 
 def test_guidance_pushes_away_from_the_answer_to_no_query():
     model, clip, query = setting()
-    asked, unasked = (model.estimate(clip, query.times(torch.full((2,), keep))) for keep in (1, 0))
-    [guided] = model.path(clip, query, SamplerConfig(1, 3.5))
+    asked, unasked = (
+        model.estimate(clip, drop_condition(query, torch.full((2,), drop)))
+        for drop in (False, True)
+    )
+    [guided] = euler_steps(model, clip, query, SamplerConfig(1, 3.5))
     assert not torch.allclose(asked, unasked, atol=1e-3)
     torch.testing.assert_close(guided, unasked + 3.5 * (asked - unasked), atol=1e-4, rtol=0)
 
@@ -125,7 +138,7 @@ def test_guidance_pushes_away_from_the_answer_to_no_query():
 def test_turning_round_makes_the_targets_mask_the_query():
     model, clip, query = setting()
     z_mask = torch.randn_like(clip.z_0).requires_grad_()
-    back, query = model.turned_round(clip, query, z_mask)
+    back, query = model.reversed_inputs(clip, query, z_mask)
     assert back.split.tolist() == [84, 48] and query.z_cond.requires_grad
     assert not query.cue.any() and not query.z_crop.any()  # they would give the answer away
     assert torch.equal(query.z_cond[0, ..., :14], z_mask[0, :, :1, :, 8:])
@@ -133,36 +146,7 @@ def test_turning_round_makes_the_targets_mask_the_query():
     assert torch.equal(model.swap(back.z_rgb, back.split), clip.z_rgb)
 
 
-def test_alignment_by_hand():
-    p = torch.tensor([[[0.5, 0.25, 0.9], [1.0, 1.0, 0.1]]]).expand(2, -1, -1)
-    inside = torch.tensor([[True, True, False], [False] * 3])
-    first_layer = (1 - 0.375) ** 2 * -np.log([0.5, 0.25]).mean()
-    assert alignment_loss(p, inside, 2.0).tolist() == pytest.approx([first_layer / 2, 0], abs=1e-5)
-
-
 def test_a_tiny_object_still_has_foreground_and_a_hidden_one_has_none():
     cover = torch.tensor([[0.1, 0, 0.05, 0.2], [0.1, 0, 0, 0], [0, 0, 1, 1]]).view(3, 1, 1, 1, 4)
-    probe, inside = foreground_probe(cover, torch.arange(4) < 2)
+    probe, inside = foreground_rows(cover, torch.arange(4) < 2)
     assert probe.weights[0].tolist() == [1, 0, 0, 0] and probe.rows[inside].tolist() == [3]
-
-
-def test_right_answers_meet_the_margin_however_small_the_objects():
-    a, b = -torch.ones(2, 1, 1, 1, 50, 50)
-    a[..., 0, 0] = b[..., 9, 9] = 1
-    objects = (a > 0) | (b > 0)
-    assert negative_loss(a, b, objects, 1.0) == 0 and negative_loss(a, a, objects, 1.0) == 1
-    assert negative_loss(a, a, objects & False, 1.0) == 0
-
-
-def test_the_colour_cue_marks_both_of_the_crops_colours_even_in_shade_and_nothing_without_a_crop():
-    red, blue, green = torch.tensor(
-        [[220, 30, 30], [30, 30, 220], [30, 220, 30]], dtype=torch.uint8
-    )
-    video = green.view(1, 3, 1, 1, 1).repeat(1, 1, 1, 40, 40)
-    video[0, :, 0, 0, :3] = torch.stack([red, blue, (red * 0.8).byte()], dim=1)
-    crop = torch.full((1, 3, 1, 2, 2), BLANK, dtype=torch.uint8)
-    assert not colour_cue(video, crop).any()
-    crop[0, :, 0, 0] = torch.stack([red, blue], dim=1)
-    _, whole, *halves = colour_cue(video, crop)[0, :, 0, 0, :4] > 0.3
-    assert whole.tolist() == [True, True, True, False]
-    assert sorted(half[:2].tolist() for half in halves) == [[False, True], [True, False]]

@@ -12,7 +12,8 @@ import torch
 import transformers
 from conftest import ROOT, randomised
 
-from formats.images import bounding_box, object_ids, read_ids
+from common.masks import bounding_box
+from formats.images import object_ids, read_ids
 
 PAGE = (ROOT / "docs/forks.md").read_text()
 QUICK = "--steps 1 --batch 2 --val-count 2 --size 64 --condition-block 1"
@@ -21,7 +22,7 @@ QUICK = "--steps 1 --batch 2 --val-count 2 --size 64 --condition-block 1"
 @pytest.fixture(scope="module")
 def fork(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fork")
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("*/*.py"), *ROOT.glob("checkpoints/*")]:
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("[!.]*/*.py"), *ROOT.glob("checkpoints/*")]:
         (copy := folder / path.relative_to(ROOT)).parent.mkdir(exist_ok=True)
         shutil.copy(path, copy)
     for name, edit in re.findall(r"^--- (\S+)\n((?:[-+ ](?!-- ).*\n)+)", PAGE, re.M):

@@ -1,18 +1,13 @@
-"""model.py, cue.py and losses.py, against the release's numbers and against what they promise."""
-
-from dataclasses import replace
+"""CCMP's network and losses, against the release's numbers and against what they promise."""
 
 import pytest
 import torch
-from conftest import VECTORS
-from safetensors.torch import load_file
-from test_dino import on_meta
+from helpers import on_meta, reference, small
 
-from checkpoint import from_release, new_ccmp
-from config import LossConfig, ModelConfig
-from cue import dense_cue
-from losses import bce_loss, ccmp_loss, cycle_loss, dice_loss, visibility_loss
+from losses import LossConfig, bce_loss, ccmp_loss, cycle_loss, dice_loss, visibility_loss
 from model import CosineHead, pool_object
+from train import CCMPObjective
+from training.checkpoint import from_release
 
 GRADIENTS = {
     "backbone.blocks.0.attn.qkv.bias": "backbone.blocks.0.qkv.bias",
@@ -24,19 +19,6 @@ GRADIENTS = {
     "final.0.bias": "mask_head.0.bias",
     "projector.weight": "projector.weight",
 }
-
-
-def reference(state, rope):
-    model = from_release({key: value.clone() for key, value in state.items()}, "tiny")
-    model.backbone.cfg = replace(model.backbone.cfg, rope_bf16=rope == "bf16")
-    return model, load_file(VECTORS / f"tiny_expected_rope_{rope}.safetensors")
-
-
-def small(tiny_dino, **changes):
-    cfg = ModelConfig(
-        str(tiny_dino), size=56, condition_block=2, cue=True, cells=2, letterbox=False
-    )
-    return new_ccmp(replace(cfg, **changes))
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -57,7 +39,7 @@ def test_outputs_losses_and_gradients_match_the_release(
     ours = {
         "source_features": pair.source.features,
         "pooled": pool_object(pair.source.features, query, by_point=True),
-        "cdt": model.condition(pair, query)[0][:, 1],
+        "cdt": model.condition(pair, query).tokens[:, 1],
         "mask_logits": model(pair, query).logits,
         "aux_mask_logits": aux.logits,
         "visibility_logit": final.visibility,
@@ -107,13 +89,6 @@ def test_the_cosine_head_is_equation_5():
     assert CosineHead()(patches, cdt).flatten().tolist() == [5, -5, -15]
 
 
-def test_entering_late_starts_from_the_pretrained_vit(tiny_dino):
-    model, image = small(tiny_dino), torch.rand(1, 3, 56, 84)
-    view = model.pair(image, image).target
-    tokens = model.backbone.run(view.tokens, view.grid, model.backbone.blocks)
-    torch.testing.assert_close(model.backbone.patch_map(tokens, view.grid), view.features)
-
-
 def test_queries_in_one_batch_equal_queries_alone(tiny_dino):
     model, queries = small(tiny_dino), (torch.rand(3, 1, 56, 70) > 0.8).float()
     pair = model.pair(torch.rand(1, 3, 56, 70), torch.rand(1, 3, 84, 42))
@@ -121,21 +96,6 @@ def test_queries_in_one_batch_equal_queries_alone(tiny_dino):
     assert together.shape == (3, 1, 84, 42)
     alone = torch.cat([model(pair, query[None]).logits for query in queries])
     torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
-
-
-def test_the_cues_regression_is_the_textbook_one(tiny_dino):
-    pair = small(tiny_dino).pair(torch.rand(1, 3, 56, 56), torch.rand(1, 3, 56, 56))
-    wanted = (torch.rand(16) > 0.5).float()
-    query = wanted.view(1, 1, 4, 4).repeat_interleave(14, 2).repeat_interleave(14, 3)
-    x, there = (
-        torch.nn.functional.pad(a.joint[0], (0, 1), value=1)
-        for a in (pair.affinity.source, pair.affinity.target)
-    )
-    penalty = torch.diag(torch.tensor([1.0] * 64 + [0.0]))  # the bias is free
-    expected = there @ torch.linalg.solve(x.T @ x + penalty, x.T @ wanted)
-    torch.testing.assert_close(
-        dense_cue(pair.affinity, query)[0, 1].flatten(), expected, atol=1e-4, rtol=0
-    )
 
 
 @pytest.mark.parametrize(
@@ -146,7 +106,7 @@ def test_all_that_a_stage_trains_gets_a_finite_gradient_even_from_an_empty_query
     tiny_dino, changes, stage
 ):
     model, query = small(tiny_dino, **changes), (torch.rand(2, 1, 56, 56) > 0.7).float()
-    model.set_stage(stage)
+    CCMPObjective(model, stage, LossConfig())
     query[1] = 0
     pair = model.pair(*torch.rand(2, 2, 3, 56, 56))
     ccmp_loss(model, pair, query, query, torch.tensor([1.0, 0.0]), LossConfig())[
@@ -158,3 +118,13 @@ def test_all_that_a_stage_trains_gets_a_finite_gradient_even_from_an_empty_query
         p.requires_grad == (stage == 2 and not model.cfg.condition_block)
         for p in model.extractor.parameters()
     )
+
+
+def test_a_view_keeps_only_what_a_frozen_network_gives(release_state, inputs):
+    model, _ = reference(release_state, "fp32")
+    view = model.view(inputs[0])
+    with torch.no_grad():
+        assert not view.features.requires_grad
+    assert view.features.requires_grad  # as a fork that adapts the extractor needs
+    model.requires_grad_(False)
+    assert view.features is view.features

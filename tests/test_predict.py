@@ -9,13 +9,15 @@ from conftest import EXACT, USER_FILES, VECTORS, launch, run
 from PIL import Image
 from safetensors.torch import load_file
 
-import metrics
-from config import MatchConfig
-from errors import Refusal
-from formats.images import bounding_box, nearest, read_ids, write_image
-from match import Matcher
+from common.errors import UserError
+from common.masks import bounding_box, overlap
+from common.runtime import Runtime
+from formats.images import read_ids, write_image
+from inference.match import MatchConfig
+from inference.start import load_matcher
+from predict import Finder, load
 from render.dataset import built_in
-from runtime import Runtime
+from scoring import metrics
 
 MUG, PLAIN = USER_FILES / "masks/binary_0_255.png", USER_FILES / "photos/plain.jpg"
 RELEASE = [
@@ -37,7 +39,7 @@ def predict(*flags):
 
 
 def iou(a, b):
-    return metrics.iou(*metrics.overlap(a, b))
+    return metrics.iou(*overlap(a, b))
 
 
 def test_the_demo_finds_the_right_object():
@@ -100,7 +102,7 @@ def test_a_tiny_query_is_lost_only_to_reproduce_the_release(checkpoint):
     dots = [np.zeros((900, 1200), bool) for _ in range(2)]
     dots[0][3, 3] = dots[1][601, 901] = True
     for as_published in (False, True):
-        matcher = Matcher(
+        matcher = load_matcher(
             MatchConfig(checkpoint, 128, refine=False), Runtime(), as_published=as_published
         )
         first, second = matcher(picture := matcher.picture(photo), dots, picture)
@@ -119,7 +121,7 @@ def test_a_tiny_query_is_lost_only_to_reproduce_the_release(checkpoint):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(flags, cause):
-    with pytest.raises(Refusal, match=cause):
+    with pytest.raises(UserError, match=cause):
         predict("--source", PLAIN, "--target", PLAIN, *flags)
     assert not Path("out").exists()
 
@@ -151,7 +153,7 @@ def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos
 
 @pytest.mark.parametrize("flags", ["--split val", "--objects 1", "--cycle-dice 5"])
 def test_evaluate_refuses_a_flag_that_would_change_nothing(photos, flags):
-    with pytest.raises(Refusal, match="splits|video methods|only with --ttt"):
+    with pytest.raises(UserError, match="splits|video methods|only with --ttt"):
         run("evaluate", "--data", photos, *flags.split())
 
 
@@ -163,11 +165,42 @@ def test_the_threshold_of_visible_reaches_the_scores(photos):
         assert {row["visible_recall"] for row in sizes.values()} == {1 - above}
 
 
-def test_explain_draws_a_cycle_that_comes_home(monkeypatch):
-    import explain_ccmp
+@pytest.fixture(scope="module")
+def finder():
+    """Without SAM 2, to be quick. The test of the wheel calls `load` itself."""
+    return Finder(load_matcher(MatchConfig(size=112, refine=False), Runtime()))
 
-    maps, glow = [], explain_ccmp.glow
-    monkeypatch.setattr(explain_ccmp, "glow", lambda p, heat: maps.append(heat) or glow(p, heat))
-    run("explain", "--method", "ccmp", "--out", "out")
-    query = read_ids(next(built_in("demo").glob("*/masks/ego.png"))) == 1
-    assert Path("out/cycle.png").exists() and iou(nearest(maps[2], *query.shape) > 0.5, query) > 0.5
+
+def test_paths_pillow_images_and_arrays_give_the_same_answer(finder):
+    turned = USER_FILES / "photos/exif_6.jpg"
+    expected = finder.find(str(PLAIN), MUG, turned)
+    assert expected.visible and iou(expected.mask, read_ids(MUG) > 0) > 0.7
+    photo, mask = np.asarray(Image.open(PLAIN)), np.asarray(Image.open(MUG))
+    masks = [Image.open(MUG), mask, mask > 0, mask / 255, (mask > 0).astype(np.int64)]
+    for answer in finder.find_all(photo, masks, Image.open(turned)):
+        assert iou(answer.mask, expected.mask) > 0.99
+        assert answer.confidence == pytest.approx(expected.confidence, abs=1e-3)
+    assert finder.find_all(photo, [], photo) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "mask", "cause"),
+    [
+        ("gone.jpg", MUG, "does not exist"),
+        (np.zeros((240, 320, 3)), MUG, "must be uint8"),
+        (np.zeros((3, 240, 320), np.uint8), MUG, "is no picture"),
+        (PLAIN, np.zeros((240, 320), bool), "is empty"),
+        (PLAIN, np.ones((320, 240), bool), "is 240x320 but"),
+        (PLAIN, [[0, 1]], "not list"),
+    ],
+)
+def test_the_python_interface_names_what_is_wrong(finder, source, mask, cause):
+    with pytest.raises(UserError, match=cause):
+        finder.find(source, mask, PLAIN)
+
+
+def test_load_names_a_missing_checkpoint_or_device():
+    with pytest.raises(UserError, match="does not exist"):
+        load("gone.safetensors")
+    with pytest.raises(UserError, match="device tpu is not available"):
+        load(device="tpu")

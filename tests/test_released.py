@@ -10,12 +10,11 @@ from conftest import ROOT, run
 from released.make import RUNS, SHARED
 from safetensors.torch import load_file
 
-from checkpoint import load_ccmp
-from config import SHIPPED_CCMP, SHIPPED_XTRACK, SamplerConfig
-from diptych import Prompt, make_prompt
-from formats.files import fingerprint, read_json, write_json
-from splits import read_split
-from xtrack_checkpoint import load_xtrack
+from common.files import fingerprint, read_json, write_json
+from flow import Prompt, SamplerConfig, make_prompt, sample
+from formats.splits import read_split
+from small.xtrack import cut_out
+from training.checkpoint import SHIPPED_CCMP, SHIPPED_XTRACK, load_ccmp, load_xtrack
 
 RELEASED = ROOT / "tests/released"
 EXPECTED = load_file(RELEASED / "outputs.safetensors")
@@ -38,14 +37,15 @@ def test_ccmp_gives_the_same_logits(name):
 @pytest.mark.parametrize("name", ["shipped", "tiny"])
 @torch.no_grad()
 def test_xtrack_gives_the_same_scores(name):
-    model = load_xtrack(SHIPPED_XTRACK if name == "shipped" else Path("xtrack.safetensors"))
-    model.cfg = type(model.cfg)(**vars(model.cfg) | {"size": 48})
+    model = load_xtrack(
+        SHIPPED_XTRACK if name == "shipped" else Path("xtrack.safetensors"), size=48
+    )
     video = EXPECTED["video"]
     photo = video[0, :, 0, :, :48].permute(1, 2, 0).numpy()
     query = EXPECTED["query"][0, 0, :48, 12:60].numpy() > 0
-    prompt = make_prompt(photo, query, (48, 84), model.cfg)
+    prompt = cut_out(make_prompt(photo, query, (48, 84), model.cfg), query, model.cfg)
     prompt = Prompt(*(part[None] for part in prompt))
-    scores = model.predict(video, torch.tensor([48]), prompt, SamplerConfig(2, 2.0))
+    scores = sample(model, video, torch.tensor([48]), prompt, SamplerConfig(2, 2.0))
     expected = EXPECTED[f"xtrack.{name}.scores"]
     torch.testing.assert_close(scores[..., 1::3, 1::3], expected, atol=2e-3, rtol=0)
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import time
@@ -7,16 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import EXACT, command, launch, run
+from helpers import log, results
 from safetensors.torch import load_file
 
-import tensors
 import train
-from commands import TrainFlags
-from config import SHIPPED_CCMP, DataConfig, TrainConfig
-from errors import Refusal
-from formats.files import write_json
-from runtime import Runtime
-from state import TrainingState
+from common.errors import UserError
+from common.files import write_json
+from train import TrainConfig
+from training import checkpoint
+from training.checkpoint import SHIPPED_CCMP, read_tensors
+from training.validate import PairValidation
 
 
 @pytest.fixture
@@ -36,14 +35,6 @@ def tiny(tiny_dino, photos):
         2,
         "--no-half",
     ]
-
-
-def results(folder):
-    return [load_file(f"{folder}/{name}.safetensors") for name in ("state", "model")]
-
-
-def log(folder):
-    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
 
 
 def test_each_stage_starts_from_the_last_and_changes_only_its_own_weights(tiny, capsys):
@@ -101,7 +92,7 @@ def test_the_small_preset_falls_back_on_the_shipped_model_and_the_paper_preset_r
     assert "tune, stage 2\nweights: the shipped small model" in capsys.readouterr().out
     run("train", *flags, "--stage", 3)
     assert "from stage 2" in capsys.readouterr().out
-    with pytest.raises(Refusal, match="starts from stage 1"):
+    with pytest.raises(UserError, match="starts from stage 1"):
         run("train", *flags, "--preset", "paper")
 
 
@@ -110,7 +101,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(tiny, monkeypatch, s
     run("train", *tiny, "--steps", 1, "--out", "start")
     flags = [*tiny, "--stage", stage, "--checkpoint", "start", "--save-seconds", 0]
     run("train", *flags, "--out", "whole")
-    save_file, writes = tensors.save_file, []
+    save_file, writes = checkpoint.save_file, []
 
     def killed_halfway(tensors, path, metadata):
         writes.append(save_file(tensors, path, metadata))
@@ -118,7 +109,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(tiny, monkeypatch, s
             path.write_bytes(path.read_bytes()[:999])
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(tensors, "save_file", killed_halfway)
+    monkeypatch.setattr(checkpoint, "save_file", killed_halfway)
     with pytest.raises(KeyboardInterrupt):
         run("train", *flags, "--out", "broken")
     run("train", *flags, "--out", "broken")
@@ -132,7 +123,7 @@ def test_a_really_killed_run_resumes_and_no_second_process_joins_a_live_one(tiny
     with subprocess.Popen(command("train", *flags, "--out", "broken")) as process:
         while not Path("broken/state.safetensors").exists() and process.poll() is None:
             time.sleep(0.02)
-        with pytest.raises(Refusal, match="another process"):
+        with pytest.raises(UserError, match="another process"):
             run("train", *flags, "--out", "broken")
         process.kill()
     run("train", *flags, "--out", "broken")
@@ -155,42 +146,22 @@ def test_two_processes_agree_with_one(tiny, batch):
     torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-2)
 
 
-@pytest.mark.parametrize(("count", "world"), [(256, 8), (8, 3), (2, 8)])
-def test_the_ranks_share_a_batch_exactly(count, world):
-    parts = [
-        p for rank in range(world) for p in train.share(count, 2, Runtime(rank=rank, world=world))
-    ]
-    assert [i for part in parts for i in part] == list(range(count)) and max(map(len, parts)) <= 2
-
-
 def test_the_schedule_warms_up_then_falls_to_its_floor():
     rates = [train.learning_rate(step, TrainConfig()) for step in range(1, 4001)]
     assert [rates[i] for i in (0, 99, 199, -1)] == pytest.approx([5e-6, 5e-4, 1e-3, 1e-4])
     assert rates[199:] == sorted(rates[199:], reverse=True)
 
 
-def test_the_average_lags_the_weights_and_swaps_back():
-    layer = torch.nn.Linear(1, 1, bias=False)
-    state, seen = TrainingState(layer, TrainConfig(ema=0.05)), []
-    for _ in range(2):
-        layer.weight.sum().backward()
-        state.update(lr=1.0)
-        seen.append(layer.weight.item())
-    with state.averaged():
-        assert layer.weight.item() == pytest.approx(0.05 * seen[0] + 0.95 * seen[1])
-    assert layer.weight.item() == seen[1]
-
-
 def test_the_best_validation_is_kept_and_outlives_a_loss_that_is_not_finite(tiny, monkeypatch):
     scores, forward = iter([0.1, 0.5, 0.3]), train.CCMPObjective.forward
-    monkeypatch.setattr(train.CCMPObjective, "scores", lambda *_: {"val_iou": next(scores)})
+    monkeypatch.setattr(PairValidation, "scores", lambda *_: {"val_iou": next(scores)})
     scales = iter([1, 1, 1, 1, float("nan")])
     monkeypatch.setattr(
         train.CCMPObjective, "forward", lambda *a: {"loss": forward(*a)["loss"] * next(scales)}
     )
-    with pytest.raises(Refusal, match="not finite at step 5"):
+    with pytest.raises(UserError, match="not finite at step 5"):
         run("train", *tiny, "--steps", 9, "--out", "out")
-    state, facts = tensors.read_tensors(Path("out/model.safetensors"), "ccmp")
+    state, facts = read_tensors(Path("out/model.safetensors"), "ccmp")
     assert facts["step"] == 2 and all(value.isfinite().all() for value in state.values())
 
 
@@ -213,18 +184,7 @@ def test_each_ablation_is_one_flag_that_changes_the_run(tiny, videos):
     assert len(losses) == len(ablations)
 
 
-@pytest.mark.parametrize("out", [None, Path("mine")])
-def test_an_unfinished_stage_2_keeps_its_preset(out):
-    flags, data = TrainFlags(stage=2), DataConfig((Path("rig"),))
-    assert train.tunes(flags, data, out)
-    settings = {"method": "ccmp", "stage": 2, "preset": "small", "data": ["rig"]}
-    record = {"settings": settings, "outputs": []}
-    write_json((out or Path("runs/train-ccmp-stage2")) / "run.json", record)
-    assert not train.tunes(flags, data, out)
-    assert train.tunes(flags, DataConfig((Path("another"),)), out)
-
-
-def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(photos):
+def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(photos, capsys):
     for scene in ("a", "b"):
         shutil.copytree(photos / "scene-0-0000", f"rig/{scene}")
         shutil.copy(f"rig/{scene}/masks/ego.png", f"rig/{scene}/masks/exo.png")
@@ -234,3 +194,4 @@ def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(pho
     before, after = load_file(SHIPPED_CCMP), load_file("out/model.safetensors")
     changed = {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
     assert "mask_head" in changed and "visibility_head" not in changed
+    assert "no visibility loss" in capsys.readouterr().out

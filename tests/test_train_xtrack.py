@@ -9,21 +9,27 @@ import numpy as np
 import pytest
 import torch
 from conftest import EXACT, launch, run
+from helpers import log, results
 from safetensors.torch import load_file
-from test_train import log, results
 from torch.utils.data import default_collate
 
-from clips import Clips, category, siblings
-from config import AS_AT_INFERENCE, SMALL_XTRACK, XTrackConfig
-from data import Group
-from errors import Refusal
-from flags import override
+from common.errors import UserError
+from common.flags import override
+from data import Clips, Group, category, siblings
 from formats.folders import read_folders
-from state import TrainingState
-from xtrack_checkpoint import new_xtrack
-from xtrack_objective import XTrackObjective
+from small.presets import SMALL_XTRACK
+from small.xtrack import (
+    AS_AT_INFERENCE,
+    SmallClipConfig,
+    SmallClips,
+    SmallFlowLossConfig,
+    SmallXTrackConfig,
+)
+from train import XTrackObjective
+from training.checkpoint import new_xtrack
+from training.state import TrainingState
 
-NET = override(XTrackConfig(), SMALL_XTRACK, {"size": 48, "frames": 5})
+NET = override(SmallXTrackConfig(), SMALL_XTRACK, {"size": 48, "frames": 5})
 EVERY_LOSS = ["--second-pass", 1, "--at-start", 0.8]
 
 
@@ -112,8 +118,10 @@ def test_unknown_frames_count_for_nothing(clips):
         for name, camera, track in scene.each_track():
             some = {key: np.setdiff1d(getattr(track, key), [2, 3]) for key in ("visible", "known")}
             scene.tracks[name][camera] = replace(track, **some)
-    objective = XTrackObjective(new_xtrack(NET), 2, SMALL_XTRACK, {"at_start": 1, "second_pass": 1})
-    batch = default_collate([objective.examples([scenes], 0, True)[i] for i in range(4)])
+    objective = XTrackObjective(new_xtrack(NET), override(SmallFlowLossConfig(), SMALL_XTRACK))
+    cfg = override(SmallClipConfig(), SMALL_XTRACK, {"at_start": 1, "second_pass": 1})
+    examples = SmallClips([scenes], cfg, NET, 12, 0)
+    batch = default_collate([examples[i] for i in range(4)])
     assert not batch["known"].all() and batch["known"][:, :, 0].all()
 
     def loss(where):
@@ -150,9 +158,9 @@ def test_refusals(small, paper, clips):
         ([*small, "--stage", 3], "two stages"),
         ([*small, "--frames", 12], "1 \\+ 4k, such as 13"),
         ([*small, "--frames", 12, "--stage", 2], "1 \\+ 4k"),
-        ([*paper, "--prompt", "absent"], "run prepare_wan.py"),
+        ([*paper, "--prompt", "absent"], "crossview prepare_wan"),
         ([*paper, "--stage", 2], "starts from stage 1"),
         (["--method", "xtrack", "--stage", 2, "--data", sparse], "curate.py"),
     ]:
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(UserError, match=message):
             run("train", *flags)

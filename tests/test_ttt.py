@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 import torch
-from test_model import reference, small
+from helpers import reference, small
 
 import ttt
-from config import TTTConfig
+from common.runtime import Runtime
 from losses import cycle_loss
-from runtime import Runtime
+from ttt import TTTConfig
 
 CFG = TTTConfig(ttt_layers=2, ttt_steps=2, ttt_lr=1e-3)
 

@@ -1,0 +1,1 @@
+"""What everything else stands on: errors, flags, run folders, the device, and geometry."""

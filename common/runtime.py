@@ -1,0 +1,144 @@
+"""The device, its precision, and the other processes under torchrun."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.errors import UserError
+from common.flags import flag
+
+Item = TypeVar("Item")
+Batch = dict[str, Tensor]  # one example, or several stacked
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """Device"""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = flag("auto", "where to compute")
+    precision: Literal["auto", "fp32", "bf16"] = flag("auto", "auto is bf16 where it is fast")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device = torch.device("cpu")
+    dtype: torch.dtype = torch.float32
+    rank: int = 0
+    world: int = 1  # the number of processes
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def hides_bars(self) -> bool | None:
+        """For tqdm's `disable`: only the main rank draws one, and only on a terminal."""
+        return None if self.is_main else True
+
+    def autocast(self) -> torch.autocast:
+        if self.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False, cache_enabled=False)
+        # Cached casts of the weights would go stale when test-time training updates them.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+    def print0(self, text: str) -> None:
+        if self.is_main:
+            print(text, flush=True)
+
+    def shard(self, items: list[Item]) -> list[Item]:
+        """This rank's share."""
+        return items[self.rank :: self.world]
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item, on every rank."""
+        if self.world == 1:
+            return [item]
+        items: list[Any] = [None] * self.world
+        dist.all_gather_object(items, item)
+        return items
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
+        processes = f", {self.world} processes" if self.world > 1 else ""
+        return f"{name}, {str(self.dtype).removeprefix('torch.')}{processes}"
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_runtime(cfg: DeviceConfig, world: int = 1) -> Runtime:
+    """The device and the precision. Unlike `start`, it changes nothing in the process."""
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and world == 1,
+        "cpu": True,
+    }
+    present = [kind for kind in available if available[kind]]
+    kind = present[0] if cfg.device == "auto" else cfg.device
+    if kind not in present:
+        raise UserError(f"device {kind} is not available here; choose {' or '.join(present)}")
+    device = torch.device(kind)
+    bf16 = has_bf16(device) if cfg.precision == "auto" else cfg.precision == "bf16"
+    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, world=world)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and faulting the next one in can take as long
+    as the arithmetic on it."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+
+@contextmanager
+def start(cfg: DeviceConfig, gradients: bool = False) -> Iterator[Runtime]:
+    """Set a command's process up for speed, and join the others under torchrun.
+
+    gradients: the ranks will exchange them, for which each needs a GPU to itself.
+    """
+    runtime = choose_runtime(cfg, int(os.environ.get("WORLD_SIZE", 1)))
+    runtime = replace(runtime, rank=int(os.environ.get("RANK", 0)))
+    on_gpu = runtime.device.type == "cuda"
+    keep_freed_memory()
+    if on_gpu:
+        gpus = torch.cuda.device_count()
+        if gradients and local_world_size() > gpus:
+            raise UserError(
+                f"more processes than GPUs; use --nproc_per_node={gpus} or --device cpu"
+            )
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        runtime = replace(runtime, device=torch.device("cuda", local_rank % gpus))
+        torch.cuda.set_device(runtime.device)
+        torch.backends.cuda.matmul.allow_tf32 = cfg.precision != "fp32"
+        torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"
+    if runtime.world > 1:
+        # Ranks may wait hours for each other at the end of an evaluation.
+        backend = "cpu:gloo,cuda:nccl" if on_gpu and gradients else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=24))
+    try:
+        yield runtime
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "out of GPU memory; lower --size, or train with --micro-batch 1 --recompute"
+        ) from None
+    if runtime.world > 1:
+        dist.barrier()
+        dist.destroy_process_group()

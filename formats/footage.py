@@ -1,0 +1,57 @@
+"""One video as the trackers see it, and the masks that they find in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from formats import rle
+
+
+class Footage:
+    """Frames on a clock."""
+
+    def __init__(self, name: str, read: Callable[[int], np.ndarray], times: np.ndarray) -> None:
+        """times: of each frame, in seconds, on a clock that both videos share."""
+        self.name, self.read, self.times = name, read, times
+        self.shape: tuple[int, int] = read(0).shape[:2]
+
+    def nearest(self, time: float) -> int:
+        after = min(int(self.times.searchsorted(time)), len(self.times) - 1)
+        return min(max(after - 1, 0), after, key=lambda i: abs(self.times[i] - time))
+
+    def at(self, time: float) -> int | None:
+        """The frame that shows this instant, if the camera was running."""
+        slack = (self.times[-1] - self.times[0]) / max(1, len(self.times) - 1) / 2 + 1e-6
+        return (
+            self.nearest(time) if self.times[0] - slack <= time <= self.times[-1] + slack else None
+        )
+
+
+Kind = TypeVar("Kind", bound=Footage, covariant=True)
+
+
+@dataclass
+class Masklet(Generic[Kind]):
+    """One object's masks in some frames of one video. A later answer replaces an earlier one."""
+
+    footage: Kind
+    frames: range
+    on_write: Callable[[int, np.ndarray], object] = lambda frame, mask: None
+    found: dict[int, rle.RLE | None] = field(default_factory=dict)  # None for "not visible"
+
+    def __setitem__(self, frame: int, mask: np.ndarray | None) -> None:
+        self.found[frame] = rle.encode(mask) if mask is not None and mask.any() else None
+        self.on_write(frame, self[frame] if mask is None else mask)
+
+    def __getitem__(self, frame: int) -> np.ndarray:
+        code = self.found.get(frame)
+        return rle.decode(code) if code else np.zeros(self.footage.shape, bool)
+
+    def shows(self, frame: int) -> bool:
+        return self.found.get(frame) is not None
+
+    def beyond(self, frame: int, step: int) -> range:
+        """The frames after this one, or with a step of -1 those before it."""
+        return range(frame + step, self.frames.stop if step > 0 else self.frames.start - 1, step)

@@ -1,0 +1,1 @@
+"""From pixels to masks: matching photos, sharpening, and tracking through videos."""

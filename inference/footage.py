@@ -1,0 +1,23 @@
+"""One video as the routes see it, which use both SAM 2 and an image matcher."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from inference.match import Matcher
+from pretrained.sam_video import SamFootage, VideoSam
+
+
+class MatchedFootage(SamFootage):
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[int], np.ndarray],
+        times: np.ndarray,
+        sam: VideoSam,
+        matcher: Matcher,
+    ) -> None:
+        super().__init__(name, read, times, sam)
+        # A frame as the matcher sees it.
+        self.picture = lru_cache(2)(lambda frame: matcher.picture(read(frame)))

@@ -1,0 +1,64 @@
+"""From the flags that predict.py and evaluate.py share to a matcher or a tracker."""
+
+from typing import Any, Literal
+
+from common.errors import UserError
+from common.flags import Overrides, override, spelling
+from common.runtime import Runtime
+from flow import PAPER_SAMPLER, SamplerConfig
+from inference.chunks import XTracker, XTrackerConfig
+from inference.match import MatchConfig, Matcher
+from inference.second_look import SecondLookMatcher
+from inference.track import SamTracker
+from small.ccmp import CuedCCMP
+from training.checkpoint import SHIPPED_CCMP, load_ccmp
+from ttt import TTT_BY_TASK, TTTConfig
+
+Method = Literal["ccmp", "joint", "match-then-track", "track-then-match", "xtrack"]
+Tracker = SamTracker | XTracker
+
+
+def method_configs(method: str) -> tuple[list[type], list[type]]:
+    """The configs whose flags this method takes, and those of the others."""
+    of_ccmp: list[type] = [MatchConfig, TTTConfig]
+    of_xtrack: list[type] = [XTrackerConfig, SamplerConfig]
+    return (of_xtrack, of_ccmp) if method == "xtrack" else (of_ccmp, of_xtrack)
+
+
+def method_settings(cfg: MatchConfig, typed: Overrides) -> dict[str, Any]:
+    """For run.json. Those that follow the task or --paper-sampler are recorded only if typed."""
+    names = [*vars(TTTConfig()), *vars(SamplerConfig()), "paper_sampler"]
+    return vars(cfg) | {name: typed.get(name) for name in names}
+
+
+def ttt_settings(typed: Overrides) -> dict[str, TTTConfig]:
+    """For each task, the paper's with any typed flags on top. Without --ttt, none."""
+    if typed.get("ttt"):
+        return {task: override(cfg, typed) for task, cfg in TTT_BY_TASK.items()}
+    for name in vars(TTTConfig()):
+        if name in typed:
+            raise UserError(f"{spelling(name)} acts only with --ttt; add it")
+    return {}
+
+
+def load_matcher(
+    cfg: MatchConfig,
+    runtime: Runtime,
+    ttt: dict[str, TTTConfig] | None = None,
+    as_published: bool = False,
+) -> Matcher:
+    changes = {"size": cfg.size} if cfg.size else {}
+    model = load_ccmp(cfg.checkpoint or SHIPPED_CCMP, cfg.backbone, **changes)
+    model.to(runtime.device).requires_grad_(False)
+    # The second look is calibrated for a model with the cue, on pictures of their own shape.
+    looks_again = cfg.second_look and isinstance(model, CuedCCMP) and not model.cfg.letterbox
+    kind = SecondLookMatcher if looks_again else Matcher
+    return kind(model, cfg, runtime, ttt, as_published)
+
+
+def load_tracker(method: str, typed: Overrides, runtime: Runtime) -> Tracker:
+    if method == "xtrack":
+        cfg = override(XTrackerConfig(), typed)
+        sampler = PAPER_SAMPLER if cfg.paper_sampler else SamplerConfig()
+        return XTracker(cfg, override(sampler, typed), runtime)
+    return SamTracker(load_matcher(override(MatchConfig(), typed), runtime, ttt_settings(typed)))

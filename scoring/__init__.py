@@ -1,0 +1,1 @@
+"""Metrics, their summaries, and the reports that show them."""

@@ -1,0 +1,83 @@
+"""The files that an evaluation writes, and the scoring of a submission file."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from common.errors import UserError
+from common.files import file_name, fingerprint, read_json, write_json
+from common.runs import OutputConfig, open_run
+from formats import rle, submission
+from formats.footage import Masklet
+from formats.images import write_image
+from formats.record import Split, direction
+from scoring.photos import Result, instants, judge, summarise, table
+from scoring.report import draw_report
+from scoring.videos import Task
+
+
+def write_answers(folder: Path, results: list[Result]) -> None:
+    """<scene>/<source>-<target>-<object>.png, or a folder of that name with one PNG a frame."""
+    videos = {result.query.scene for result in results if result.query.frame}
+    for q, mask, *_ in results:
+        name = file_name(f"{q.source}-{q.target}-{q.object}")
+        if q.scene in videos:
+            name += f"/{q.frame:05d}"
+        write_image(folder / file_name(q.scene) / f"{name}.png", rle.decode(mask))
+
+
+def write_masklet(folder: Path, task: Task, masklet: Masklet, frames: np.ndarray) -> None:
+    """In the same layout. frames: the scene's number for each frame of the masklet's video."""
+    name = file_name(f"{task.source}-{masklet.footage.name}-{task.object}")
+    for i in masklet.frames:
+        write_image(folder / file_name(task.scene) / name / f"{frames[i]:05d}.png", masklet[i])
+
+
+def write_submission(path: Path, split: Split, results: list[Result]) -> None:
+    """The format wants every query, so those of unreadable takes are answered with nothing."""
+    scenes, answered = split.scenes + split.unread, {result.query for result in results}
+    empty = cache(lambda shape: rle.encode(np.zeros(submission.evaluation_shape(*shape), bool)))
+    blanks = [
+        (q, empty(scene.tracks[q.object][q.target].shape or (480, 480)), 0.0)
+        for scene in scenes
+        for q in scene.queries()
+        if q not in answered
+    ]
+    content = submission.build(scenes, [result[:3] for result in results] + blanks)
+    submission.check(content, scenes)
+    write_json(path, content, indent=None)
+    if blanks:
+        print(f"{path} answers {len(blanks)} queries of skipped takes with empty masks")
+
+
+def write_scores(
+    out: Path, split: Split, results: list[Result], above: float, pictures: bool
+) -> None:
+    """above: the confidence beyond which an answer says "visible"."""
+    summary = summarise(split, results, above)
+    write_json(out / "metrics.json", summary)
+    draw_report(out / "report.png", split, summary, results, pictures)
+    print(table(summary))
+    print(f"wrote {out / 'metrics.json'} and {out / 'report.png'}")
+
+
+def score_submission(
+    path: Path, truth: Path | None, split: Split, above: float, output: OutputConfig
+) -> None:
+    if not split.has_submission:
+        raise UserError("--score takes Ego-Exo4D submissions; give --truth or Ego-Exo4D as --data")
+    content, scenes = read_json(path), split.scenes + split.unread  # no video is needed here
+    ways = submission.check(content, scenes)
+    settings = {"score": fingerprint(path), "visible_above": above}
+    outputs = ["metrics.json", "report.png"]
+    with open_run(output, "evaluate-score", settings, outputs, [path, truth]) as out:
+        results = [
+            judge(scene, q, masks, *submission.answer(content, q))
+            for scene in tqdm(scenes, unit="take", disable=None)
+            for queries, masks in instants(scene)
+            for q in queries
+            if direction(q.source, q.target) in ways
+        ]
+        write_scores(out, split, results, above, pictures=False)

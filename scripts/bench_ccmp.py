@@ -1,0 +1,155 @@
+"""bench.py's rows for CCMP. A baseline is the release's procedure, written plainly on our model."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common.files import cached
+from common.masks import nearest
+from common.runtime import Runtime
+from data import PairConfig, Pairs
+from formats import rle
+from formats.annotations import Take
+from formats.egoexo import ExtractedFrames
+from formats.record import Scene, Track
+from formats.video import write_video
+from losses import LossConfig, cycle_loss
+from model import CCMP, ModelConfig
+from pretrained.convnext import ConvNeXt, ConvNeXtConfig
+from pretrained.vit import ViT, ViTConfig
+from render.dataset import make_world
+from scripts.stopwatch import BenchFlags, Row
+from train import CCMPObjective, TrainConfig, accumulate, adamw
+from training.loader import pairs_at_once
+from training.state import TrainingState
+from ttt import TTT_BY_TASK, TTTConfig, predict_with_ttt
+
+CAMERAS = {"aria01": ("ego", 1408, 1408), "cam01": ("exo", 2160, 3840)}
+
+
+def paper_model(flags: BenchFlags, runtime: Runtime) -> CCMP:
+    torch.manual_seed(0)
+    with runtime.device:
+        model = CCMP(ModelConfig(), ViT(ViTConfig()), ConvNeXt(ConvNeXtConfig()))
+    for block in model.backbone.blocks if flags.compile else ():
+        block.compile()
+    return model
+
+
+def random_inputs(
+    pairs: int, queries: int, size: int, runtime: Runtime
+) -> tuple[Tensor, Tensor, Tensor]:
+    source, target = torch.rand(2, pairs, 3, size, size, device=runtime.device)
+    blobs = (torch.rand(queries, 1, 8, 8, device=runtime.device) > 0.8).float()
+    return source, torch.nn.functional.interpolate(blobs, size), target
+
+
+def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
+    """One Ego2Exo pair (K = 4, T = 2) and one Exo2Ego pair (K = 11, T = 6)."""
+    model = paper_model(flags, runtime)
+    source, query, target = random_inputs(1, 1, flags.size or 512, runtime)
+    settings = TTT_BY_TASK["ego-exo"], TTT_BY_TASK["exo-ego"]
+
+    def published(cfg: TTTConfig) -> Tensor:
+        tuned = model.backbone.blocks[-cfg.ttt_layers :]
+        saved = copy.deepcopy(tuned.state_dict())
+        optimizer = torch.optim.AdamW(tuned.parameters(), cfg.ttt_lr, weight_decay=1e-3)
+        for _ in range(cfg.ttt_steps):
+            with runtime.autocast():
+                pair = model.pair(source, target)
+                loss = cycle_loss(model, pair, query, model(pair, query).logits)
+            loss.backward()
+            optimizer.step()
+            model.zero_grad()
+        with torch.no_grad(), runtime.autocast():
+            logits = model(model.pair(source, target), query).logits
+        tuned.load_state_dict(saved)
+        return logits
+
+    def ours(cfg: TTTConfig) -> Tensor:
+        return predict_with_ttt(model, model.pair(source, target), query, cfg, runtime).logits
+
+    def change(adapt: Callable[[TTTConfig], Tensor]) -> Tensor:  # so that doing nothing disagrees
+        return torch.cat([adapt(cfg) for cfg in settings]) - untuned
+
+    untuned = ours(TTTConfig(ttt_steps=0))
+    return Row(lambda: change(published), lambda: change(ours))
+
+
+def infer_row(flags: BenchFlags, runtime: Runtime) -> Row:
+    """Four objects in one frame."""
+    model = paper_model(flags, runtime)
+    source, queries, target = random_inputs(1, 4, flags.size or 512, runtime)
+
+    @torch.no_grad()
+    def predict(some: Tensor) -> Tensor:
+        with runtime.autocast():
+            return model(model.pair(source, target), some).logits
+
+    return Row(
+        lambda: torch.cat([predict(query) for query in queries.split(1)]), lambda: predict(queries)
+    )
+
+
+def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
+    """One update of stage 2, at a learning rate of 0 so that both sides see the same weights."""
+    model = paper_model(flags, runtime)
+    source, query, target = random_inputs(flags.batch, flags.batch, flags.size or 512, runtime)
+    objective = CCMPObjective(model, 2, LossConfig())
+    state = TrainingState(objective, adamw(model, TrainConfig.weight_decay), TrainConfig.ema)
+    batch = {
+        "source": source * 255,
+        "query": query * 255,
+        "target": target * 255,
+        "mask": query * 255,
+    }
+
+    def update(micro_batch: int, recompute: bool) -> Tensor:
+        model.backbone.recompute = model.extractor.recompute = recompute
+        starts = range(0, flags.batch, micro_batch)
+        parts = ({key: value[i : i + micro_batch] for key, value in batch.items()} for i in starts)
+        accumulate(objective, parts, len(starts), 1 / flags.batch, runtime)
+        gradient = model.projector.weight.grad
+        assert gradient is not None
+        state.update(lr=0.0)
+        return gradient
+
+    ours = partial(update, flags.micro_batch or pairs_at_once(runtime), flags.recompute)
+    ours()  # makes Adam's moments. Memory grows again in the next update, which is the warm-up
+    return Row(partial(update, 2, False), ours)
+
+
+def loader_row(flags: BenchFlags, runtime: Runtime) -> Row:
+    """Training pairs from videos of Ego-Exo4D's sizes, on one core, after the first epoch.
+
+    The baseline seeks and decodes each frame that it draws.
+    """
+    shot, labelled = make_world(0, 0).shoot(0), np.arange(15, 120, 30)  # in the middle of a GOP
+
+    def film(folder: Path) -> None:
+        for camera, (view, height, width) in CAMERAS.items():
+            still = np.array(Image.fromarray(shot[view][0]).resize((width, height)))
+            with write_video(folder / f"{camera}.mp4", 30, keyframe_every=30) as append:
+                for frame in range(120):
+                    append(np.roll(still, 3 * frame, axis=1))
+
+    def track(view: str, height: int, width: int) -> Track:
+        code = rle.encode(nearest(shot[view][1] > 0, height, width))
+        return Track(labelled, labelled, lambda frame: rle.decode(code))
+
+    take = Take("", "", {"things": {camera: track(*size) for camera, size in CAMERAS.items()}})
+    folder = cached("bench/4k", film)
+    stored = {camera: ExtractedFrames(folder / f"{camera}.mp4", take, camera) for camera in CAMERAS}
+
+    def draw(views: dict) -> Tensor:
+        pairs = Pairs([[Scene("", views, take.tracks)]], PairConfig(), flags.size or 512, seed=0)
+        return torch.stack([pairs[i]["target"] for i in range(flags.batch)]).float()
+
+    seeking = {camera: frames.decode for camera, frames in stored.items()}
+    return Row(partial(draw, seeking), partial(draw, stored), tolerance=0.03)  # the JPEG's loss

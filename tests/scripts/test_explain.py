@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import torch
+from conftest import run
+
+import dit
+from common.masks import jaccard, nearest
+from formats.images import read_ids
+from render.dataset import built_in
+from scripts import explain
+from scripts.bench_xtrack import explicit_attention_mass
+
+
+def test_explain_draws_both_figures_and_its_attention_is_the_matrixs(monkeypatch):
+    maps, original = [], explain.attention_map
+    monkeypatch.setattr(explain, "attention_map", lambda *a: maps.append(original(*a)) or maps[-1])
+    run("explain", "--steps", 1, "--out", "a", "--precision", "fp32")
+    monkeypatch.setattr(dit, "attention_mass", explicit_attention_mass)
+    run("explain", "--steps", 1, "--out", "b", "--precision", "fp32")
+    assert {"flow.png", "attention.png"} < {path.name for path in Path("a").iterdir()}
+    assert 0 < maps[0].sum() < 1
+    torch.testing.assert_close(maps[:2], maps[2:], atol=1e-5, rtol=1e-3)
+
+
+def test_explain_draws_a_cycle_that_comes_home(monkeypatch):
+    maps, glow = [], explain.glow
+    monkeypatch.setattr(explain, "glow", lambda p, heat: maps.append(heat) or glow(p, heat))
+    run("explain", "--method", "ccmp", "--out", "out")
+    query = read_ids(next(built_in("demo").glob("*/masks/ego.png"))) == 1
+    assert (
+        Path("out/cycle.png").exists()
+        and jaccard(nearest(maps[2], *query.shape) > 0.5, query) > 0.5
+    )

@@ -1,0 +1,317 @@
+"""Ego-Exo4D in both layouts, HANDAL-X, the scorer and the submission file."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import EXACT, VECTORS, launch, run
+from helpers import Still
+from miniatures import dump, write_benchmarks
+
+import evaluate
+from common.errors import UserError
+from common.masks import nearest
+from formats import annotations, rle
+from formats.splits import read_split
+from formats.submission import evaluation_shape
+from scoring.outputs import write_submission
+from scoring.photos import instants, judge, summarise
+from scoring.videos import sample_frames
+
+TINY = ["--checkpoint", VECTORS / "tiny_container.pth", "--size", 64]
+QUICK = ["--steps", 2, "--batch", 2, "--val-count", 2]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmarks")
+    write_benchmarks(folder)
+    return folder
+
+
+def load(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def score(submission, truth=VECTORS / "mini_gt.json"):
+    dump(Path("submission.json"), submission)
+    run(
+        "evaluate", "--score", "submission.json", "--truth", truth, "--out", "scored", "--overwrite"
+    )
+    return load("scored/metrics.json")
+
+
+def test_the_official_evaluators_totals():
+    ours, expected = (
+        score(load(VECTORS / "mini_submission.json")),
+        load(VECTORS / "mini_expected.json"),
+    )
+    assert ours["miou"] == pytest.approx(expected["miou"], abs=1e-9)
+    for way in ("ego-exo", "exo-ego"):
+        for key in ("iou", "le", "ca", "va"):
+            assert ours[way][key] == pytest.approx(expected[way][key], abs=1e-9)
+        assert (ours[way]["queries"], ours[way]["visible_queries"], ours[way]["partial"]) == (
+            16,
+            10,
+            False,
+        )
+
+
+def test_one_direction_can_be_scored_alone():
+    ours = score({"exo-ego": load(VECTORS / "mini_submission.json")["exo-ego"]})
+    assert (
+        ours["exo-ego"]["va"] == pytest.approx(0.85)
+        and ours["miou"] is None
+        and ours["all"]["partial"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda frames: frames.pop("120"), "no answer"),
+        (
+            lambda frames: frames["120"].update(pred_mask=rle.encode(np.ones((480, 480)))),
+            "must be 480x270",
+        ),
+        (lambda frames: frames["120"]["pred_mask"].update(counts="0P2"), "do not fill"),
+        (lambda frames: frames["120"].update(confidence=float("nan")), "from 0 to 1"),
+    ],
+)
+def test_a_bad_submission_is_refused_with_its_take_and_frame(spoil, cause):
+    submission = load(VECTORS / "mini_submission.json")
+    uid, take = next(iter(submission["ego-exo"]["results"].items()))
+    spoil(take["masks"]["stainless bowl_0"]["aria01_214-1_cam01"])
+    with pytest.raises(UserError, match=cause) as refusal:
+        score(submission)
+    assert uid in str(refusal.value) and "frame 120" in str(refusal.value)
+
+
+def test_the_evaluation_size_keeps_the_evaluators_rounding():
+    assert [evaluation_shape(*s) for s in [(2160, 3840), (1408, 1408), (491, 491)]] == [
+        (270, 480),
+        (480, 480),
+        (479, 479),
+    ]
+
+
+@pytest.mark.parametrize("layout", ["download", "segswap", "handal"])
+def test_each_layout_trains_evaluates_and_scores(root, layout, capsys):
+    before = sorted((root / layout).rglob("*"))
+    run("train", "--stage", 2, "--data", root / layout, *TINY, *QUICK, "--out", "trained")
+    assert "preset: paper" in capsys.readouterr().out
+    assert load("trained/run.json")["settings"]["lr"] == (2e-5 if layout == "handal" else 1e-5)
+    run(
+        "evaluate",
+        "--data",
+        root / layout,
+        "--checkpoint",
+        "trained",
+        "--ttt",
+        "--ttt-steps",
+        1,
+        "--out",
+        "out",
+        "--save-masks",
+    )
+    ours = load("out/metrics.json")
+    assert ours["split"] == "test" and ours["all"]["queries"] == ours["all"]["expected_queries"] > 0
+    assert (ours["all"]["va"] is None) == (layout != "download")
+    assert sorted((root / layout).rglob("*")) == before
+    if layout != "handal":
+        again = score(load("out/submission.json"), root / "truth.json")
+        for key in ("iou", "le", "ca"):
+            assert again["all"][key] == ours["all"][key]
+    if layout == "download":
+        assert again["all"]["va"] == ours["all"]["va"]
+        assert list(ours["all"]["by_scenario"]) == ["Bike Repair", "Cooking"]
+
+
+@pytest.mark.parametrize("layout", ["download", "segswap", "handal"])
+def test_the_truth_scores_one(root, layout):
+    split, results = read_split(root / layout, "test"), []
+    for scene in split.scenes:
+        for queries, masks in instants(scene):
+            for q in queries:
+                shown = scene.tracks[q.object][q.target].shows(q.frame)
+                shape = scene.tracks[q.object][q.target].shape or (480, 480)
+                mask = masks(q.object, q.target) if shown else np.zeros(shape, bool)
+                mask = mask if layout == "handal" else nearest(mask, *evaluation_shape(*shape))
+                results.append(judge(scene, q, masks, rle.encode(mask), float(shown)))
+    summaries = [summarise(split, results)]
+    if layout != "handal":
+        write_submission(Path("truth.json"), split, results)
+        summaries.append(score(load("truth.json"), root / "truth.json"))
+        assert summaries[-1]["all"]["va"] == 1
+    for summary in summaries:
+        assert [summary["all"][k] for k in ("iou", "cumulative_iou", "ca", "le")] == pytest.approx(
+            [1, 1, 1, 0]
+        )
+
+
+def test_both_layouts_give_the_same_frames_and_masks(root):
+    raw, stored = (
+        read_split(root / layout, "test").scenes[0] for layout in ("download", "segswap")
+    )
+    ego = "aria01_214-1"
+    assert np.abs(raw.views[ego](30).astype(int) - stored.views[ego](30)).mean() < 4
+    assert raw.views["cam01"](30).shape == (448, 796, 3)
+    for q in raw.queries():
+        assert np.array_equal(*(s.tracks[q.object][q.source].mask(q.frame) for s in (raw, stored)))
+
+
+def test_no_mask_is_decoded_twice_and_no_json_parsed_twice(root, monkeypatch):
+    read_split(root / "download", "test")
+    reads, read_mask = Counter(), annotations.read_mask
+
+    def counted(store, start, visible, offsets, take, frame):
+        reads[start, frame] += 1
+        return read_mask(store, start, visible, offsets, take, frame)
+
+    monkeypatch.setattr(annotations, "read_mask", counted)
+    monkeypatch.setattr(annotations, "build_index", lambda *_: pytest.fail("indexed again"))
+    monkeypatch.setattr("scoring.outputs.draw_report", lambda *_: None)
+    run("evaluate", "--data", root / "download", *TINY)
+    assert set(reads.values()) == {1}
+
+
+def test_an_interrupted_index_is_built_again(root, tmp_path, monkeypatch):
+    copy = shutil.copytree(root / "download", tmp_path / "copy")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            annotations, "write_json", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
+        read_split(copy, "test")
+    assert len(read_split(copy, "test").scenes) == 2
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated"])
+def test_unreadable_takes_are_skipped_counted_and_listed(root, tmp_path, capsys, fault):
+    copy = shutil.copytree(root / "download", tmp_path / "copy")
+    video = next(copy.glob("takes/*_3/**/cam01.mp4"))
+    video.unlink() if fault == "missing" else video.write_bytes(video.read_bytes()[:9000])
+    run("evaluate", "--data", copy, "--splits", root / "split.json", *TINY, "--out", "out")
+    ours, said = load("out/metrics.json"), capsys.readouterr().out
+    assert ours["skipped"] == {"uid-3": f"{fault}: kitchen_cooking_3/cam01.mp4"}
+    assert 0 < ours["all"]["queries"] < ours["all"]["expected_queries"]
+    assert "PARTIAL" in said and f"1 skipped as {fault}" in said
+
+
+def test_a_download_without_test_annotations_trains_and_scores_val(root, tmp_path):
+    copy = shutil.copytree(root / "download", tmp_path / "copy")
+    (copy / "annotations/relations_test.json").unlink()
+    run(
+        "train",
+        "--stage",
+        3,
+        "--data",
+        copy,
+        "--splits",
+        root / "split.json",
+        *TINY,
+        *QUICK,
+        "--out",
+        "trained",
+    )
+    assert list(load("trained/skipped.json")) == ["uid-withdrawn"]
+    run("evaluate", "--data", copy, *TINY, "--out", "out")
+    assert load("out/metrics.json")["split"] == "val"
+
+
+def test_a_damaged_mask_costs_only_its_own_frame(root, tmp_path):
+    copy = shutil.copytree(root / "download", tmp_path / "copy")
+    relations = load(path := copy / "annotations/relations_test.json")
+    relations["annotations"]["uid-3"]["object_masks"]["stainless bowl_0"]["cam01"]["annotation"][
+        "0"
+    ]["encodedMask"] = "Az"
+    dump(path, relations)
+    run("evaluate", "--data", copy, *TINY, "--out", "out")
+    ours = load("out/metrics.json")
+    assert "frame 0" in ours["skipped"]["uid-3"] and ours["all"]["partial"]
+
+
+def test_a_killed_evaluation_resumes_on_two_processes_to_the_same_files(root, monkeypatch):
+    flags = ["--data", root / "download", *TINY, *EXACT]
+    run("evaluate", *flags, "--out", "whole")
+    predict_instant, calls = evaluate.predict_instant, []
+
+    def killed_at_the_second(*arguments):
+        if calls:
+            raise KeyboardInterrupt
+        calls.append(1)
+        return predict_instant(*arguments)
+
+    monkeypatch.setattr(evaluate, "predict_instant", killed_at_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        run("evaluate", *flags, "--out", "broken")
+    with open(next(Path("broken/progress").iterdir()), "a") as journal:
+        journal.write('[[["uid-2", 30, "ar')
+    done = launch("evaluate", *flags, "--out", "broken", processes=2)
+    assert done.returncode == 0 and "resuming" in done.stdout, done.stderr
+    assert load("broken/metrics.json") == load("whole/metrics.json")
+
+
+@pytest.mark.parametrize(("layout", "frames"), [("download", [0, 15, 30]), ("segswap", [0, 30])])
+def test_video_methods_run_on_ego_exo4d_tracks(root, monkeypatch, layout, frames):
+    monkeypatch.setattr(evaluate, "sample_frames", partial(sample_frames, limit=3))
+    run(
+        "evaluate",
+        "--data",
+        root / layout,
+        "--split",
+        "val",
+        "--method",
+        "joint",
+        "--objects",
+        1,
+        "--size",
+        224,
+        "--save-masks",
+        "--out",
+        "out",
+    )
+    ours = load("out/metrics.json")
+    assert ours["tracks"] == 2 and ours["all"]["query_view"]["j"] > 0.5
+    assert [int(path.stem) for path in sorted(Path("out/masks/uid-1").glob("aria*/*"))] == frames
+
+
+def test_curated_ego_exo4d_reads_back_at_the_labels_size_and_stores_no_frame_between(
+    root, tiny_dino, monkeypatch
+):
+    monkeypatch.setattr("curate.VideoSam", Still)
+    flags = ["--preset", "small", "--dino", tiny_dino, "--split", "val", "--agree-above", 0]
+    run("curate", "--data", root / "download", *flags, "--out", "labels")
+    [scene] = read_split(Path("labels"), "val").scenes
+    for _, camera, track in scene.each_track():
+        assert track.known.tolist() == (list(range(31)) if len(track.visible) else [0, 30])
+        assert not track.shows(1) or track.mask(1).shape == track.mask(0).shape
+        assert {path.stem for path in scene.views[camera].folder.iterdir()} <= {"0", "30"}
+    assert any(track.shows(1) for *_, track in scene.each_track())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("stainless bowl", "écuelle à thé").encode(),
+        lambda text: re.sub(r"\b(480|270|1408)(?=,?\n)", r"\1.0", text).encode(),
+    ],
+    ids=["byte-order mark", "UTF-16", "Windows line ends", "accents", "sizes with a point"],
+)
+def test_json_as_people_save_it_scores_the_same(save):
+    for folder, write in (("clean", str.encode), ("saved", save)):
+        files = [Path(f"{folder}-{name}.json") for name in ("submission", "gt")]
+        for file in files:
+            content = json.loads((VECTORS / file.name.replace(f"{folder}-", "mini_")).read_text())
+            file.write_bytes(write(json.dumps(content, indent=1)))
+        run("evaluate", "--score", files[0], "--truth", files[1], "--out", folder)
+    clean, saved = (json.loads(Path(f, "metrics.json").read_text()) for f in ("clean", "saved"))
+    assert clean["all"] == saved["all"] and clean["all"]["iou"] > 0
+    assert Path("clean-gt.json").read_bytes() != Path("saved-gt.json").read_bytes()

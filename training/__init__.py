@@ -1,0 +1,1 @@
+"""What surrounds the training loop: checkpoints, resuming, starting weights and validation."""

@@ -1,0 +1,55 @@
+"""Examples into micro-batches on the device, with each process taking its share."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from common.flags import flag
+from common.runtime import Batch, Runtime, local_world_size
+
+
+@dataclass(frozen=True)
+class SpeedConfig:
+    """Time and memory; a run may resume with other values"""
+
+    micro_batch: int = flag(2, "examples a process holds at once; the rest accumulate", least=1)
+    recompute: bool = flag(False, "activation checkpointing: less memory, more time")
+    compile: bool = flag(False, "torch.compile the blocks: a slow start, then faster steps")
+    workers: int | None = flag(None, "loader processes for each rank (default: its spare cores)")
+    save_seconds: float = flag(600.0, "longest time between saves of the state to resume from")
+
+
+def pairs_at_once(runtime: Runtime) -> int:
+    """Of the paper's CCMP: 2 take 20 GB, and 8 take 46 GB and under half the time a pair."""
+    on_gpu = runtime.device.type == "cuda"
+    return 8 if on_gpu and torch.cuda.get_device_properties().total_memory > 60e9 else 2
+
+
+def spare_cores(runtime: Runtime) -> int:
+    """How many loader processes each rank can afford. A CPU that computes has none to spare."""
+    if runtime.device.type == "cpu":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(16, (cores or 1) // local_world_size() - 1))
+
+
+def micro_batches(count: int, size: int, runtime: Runtime) -> list[range]:
+    """This rank's shard of `count` examples, in parts of at most `size`. It may be empty."""
+    first = count * runtime.rank // runtime.world
+    last = count * (runtime.rank + 1) // runtime.world
+    return [range(i, min(i + size, last)) for i in range(first, last, size)]
+
+
+def load_batches(
+    examples: Dataset[Batch], indices: Any, workers: int | None, runtime: Runtime
+) -> Iterator[Batch]:
+    """indices: gives the examples' numbers for each micro-batch."""
+    if workers is None:
+        workers = spare_cores(runtime)
+    pin = runtime.device.type == "cuda"
+    for batch in DataLoader(examples, batch_sampler=indices, num_workers=workers, pin_memory=pin):
+        yield {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}
