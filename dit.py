@@ -163,7 +163,7 @@ class Block(nn.Module):
         """x: (B, N, D), in float32 at any precision. time: (B, 6, D). Returns x, and p (B, R)."""
         shift1, scale1, gate1, shift2, scale2, gate2 = (self.modulation + time).split(1, dim=1)
 
-        # Self-attention over all the tokens at once (Eq. 3).
+        # Self-attention over all the tokens at once (Eq. 3 and 5).
         normed = modulate(x, shift1, scale1)
         q, k, v = self.attention.qkv(normed, normed)  # each (B, heads, N, d)
         q = rotate(q, rope).to(v)

@@ -300,7 +300,7 @@ def read_test_data(flags: EvaluateFlags, data: DataConfig) -> Split:
 
 
 def parse_flags() -> Overrides:
-    methods = peek("method") or ["ccmp"]
+    methods = peek("method", default="ccmp")
     method = "xtrack" if "xtrack" in methods else methods[0]
     own, other = method_configs(method)
     configs = EvaluateFlags, DataConfig, *own, OutputConfig, DeviceConfig

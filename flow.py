@@ -205,7 +205,7 @@ class XTrack(nn.Module):
         return -out  # Wan gives noise - data
 
     def tokens(self, z_t: Tensor, clip: Clip, c: Condition) -> tuple[Tensor, Tensor]:
-        """The unified sequence (Eq. 5), and each token's frame, row and column."""
+        """The one sequence that Eq. 3 and 5 attend over, and each token's frame, row and column."""
         B, _, Tz, h, w = z_t.shape
         frames = torch.arange(Tz, device=z_t.device) * self.codec.spacing
         rows = torch.arange(h // PATCH, device=z_t.device)

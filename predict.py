@@ -243,7 +243,7 @@ def predict_videos(
 
 
 def parse_flags() -> Overrides:
-    method = ["ccmp", *peek("method")][-1]
+    method = peek("method", default="ccmp")[-1]
     own, other = method_configs(method)
     configs = PredictFlags, *own, OutputConfig, DeviceConfig
     return parse(__doc__, *configs, foreign=other, method=method)

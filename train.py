@@ -16,7 +16,7 @@ if __name__ == "__main__":
     relax_gc()  # before torch loads
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,6 +101,7 @@ XTRACK_RECIPE: Overrides = {  # the paper gives neither the length of a stage no
     "val_count": 128,
 }
 RECIPES: dict[tuple[str, str, int], Overrides] = {  # by method, preset and stage
+    # CCMP counts 64K and 640K iterations of 16 pairs, and updates once in 16 of them.
     ("ccmp", "paper", 1): {"steps": 4000, "lr": 1e-3},
     ("ccmp", "paper", 2): {"steps": 40_000, "lr": 1e-5},
     ("ccmp", "paper", 3): {"steps": 6000, "lr": 1e-3, "absent": 0.5},
@@ -191,6 +192,9 @@ def adamw(model: nn.Module, weight_decay: float) -> list[Optimizer]:
     return [AdamW(trained, weight_decay=weight_decay, fused=True)]
 
 
+# Each Small* class below extends the paper's, and with the paper's recipe it adds nothing.
+
+
 def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) -> Stage:
     """chosen: the recipe, with the typed flags on top."""
     cfg = override(TrainConfig(), chosen)
@@ -206,7 +210,9 @@ def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) 
             raise UserError("no object is hidden in any view of the data; raise --strangers")
         loss_cfg = replace(loss_cfg, visibility_weight=0.0)
 
-    model.backbone.recompute = model.extractor.recompute = override(SpeedConfig(), chosen).recompute
+    recompute = override(SpeedConfig(), chosen).recompute
+    model.backbone.recompute = recompute
+    model.extractor.recompute = recompute
     objective = CCMPObjective(model, number, loss_cfg)
     optimizers = adamw(model, cfg.weight_decay)
     chosen_by = "val_va" if number == 3 else "val_iou"
@@ -330,11 +336,11 @@ def train(stage: Stage, cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, 
 
 
 def parse_flags() -> Overrides:
-    own: Sequence[type] = SmallConfig, SmallLossConfig, SmallPairConfig
-    other: Sequence[type] = XTrackFlags, SmallXTrackConfig, SmallFlowLossConfig, SmallClipConfig
-    method = ["ccmp", *peek("method")][-1]
-    if method == "xtrack":
-        own, other = other, own
+    of_ccmp: list[type] = [SmallConfig, SmallLossConfig, SmallPairConfig]
+    of_xtrack: list[type] = [XTrackFlags, SmallXTrackConfig, SmallFlowLossConfig, SmallClipConfig]
+    method = peek("method", default="ccmp")[-1]
+    own = of_xtrack if method == "xtrack" else of_ccmp
+    other = of_ccmp if method == "xtrack" else of_xtrack
     shared = TrainFlags, DataConfig, OutputConfig, TrainConfig, SpeedConfig
     typed = parse(__doc__, *shared, *own, DeviceConfig, foreign=other, method=method)
     return TABLE_2[typed.get("row", "IV")] | typed

@@ -40,11 +40,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help")
 
 
-def peek(setting: str) -> list[str]:
+def peek(setting: str, default: str) -> list[str]:
     """The values typed for one flag, unchecked, where it decides which other flags there are."""
     parser = Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument(spelling(setting), action="append", default=[], dest="values")
-    return parser.parse_known_args()[0].values
+    parser.add_argument(spelling(setting), action="append", dest="values")
+    return parser.parse_known_args()[0].values or [default]
 
 
 def parse(

@@ -1,4 +1,4 @@
-"""The folder layout for users' own data, which scenes.py also writes (docs/data.md).
+"""The folder layout for users' own data, which `crossview scenes` also writes (docs/data.md).
 
 <scene>/views/<view>.jpg        masks/<view>.png          a photo
 <scene>/views/<view>.mp4        masks/<view>/00000.png    a video, with masks on any frames

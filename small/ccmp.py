@@ -19,7 +19,7 @@ from small.cue import Affinity, Appearance, cue_channels, dense_cue, first_guess
 
 @dataclass(frozen=True)
 class SmallConfig(ModelConfig):
-    """What the small CCMP adds; by default, nothing"""
+    """What the small CCMP adds to the paper's network"""
 
     condition_block: int = flag(0, "the block at which the query enters; those before are frozen")
     cue: bool = flag(False, "also give each target patch its dense match with the query")

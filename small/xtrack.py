@@ -30,7 +30,7 @@ CUE_SIDE = 4  # values of the colour cue along each side of a token
 
 @dataclass(frozen=True)
 class SmallXTrackConfig(XTrackConfig):
-    """What the small XTrack adds; by default, nothing"""
+    """What the small XTrack adds to the paper's network"""
 
     cue: bool = flag(False, "also tell each token how its colours match the crop's")
     cut_out: bool = False  # grey out the crop round the object

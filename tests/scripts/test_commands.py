@@ -1,7 +1,8 @@
+import subprocess
 import sys
 
 import pytest
-from conftest import run
+from conftest import ROOT, run
 
 from common.errors import UserError
 from scripts.__main__ import COMMANDS, main
@@ -33,6 +34,13 @@ def test_help_shows_only_the_chosen_methods_flags(script, of_ccmp, of_xtrack, ca
     xtrack = help_of(script, capsys, "--method", "xtrack")
     assert of_ccmp in ccmp and of_xtrack not in ccmp and "diptych's height" not in ccmp
     assert of_xtrack in xtrack and of_ccmp not in xtrack and "diptych's height" in xtrack
+
+
+def test_a_checkouts_command_renders_without_loading_torch():
+    command = [sys.executable, "-X", "importtime", ROOT / "scripts/__main__.py"]
+    flags = ["scenes", "--count", "1", "--scale", "0.1"]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
+    assert "wrote 1 scenes" in done.stdout and "numpy" in done.stderr and "torch" not in done.stderr
 
 
 def test_an_unknown_command_gets_the_list(monkeypatch):
