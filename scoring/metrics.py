@@ -1,10 +1,11 @@
 """The Ego-Exo4D correspondence metrics, exactly as the official evaluator computes them.
 
-Masks are (H, W) bool. CA is also DAVIS's boundary measure F.
+Masks are (H, W) bool. CA is also DAVIS's boundary measure F. `calibration` is our own addition.
 """
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -74,3 +75,38 @@ def visibility_accuracy(visible: Sequence[bool], confidence: Sequence[float]) ->
     truth = np.array(visible, bool)
     right = (np.array(confidence) > 0.5) == truth
     return float(np.mean([right[truth == side].mean() for side in np.unique(truth)]))
+
+
+def calibration(
+    visible: Sequence[bool], confidence: Sequence[float], bins: int = 5
+) -> dict[str, Any]:
+    """Of the objects given a chance of about c, was a share of about c really there?
+
+    The bins are equally wide. Each holds its lower edge, and the last one holds 1 too. The expected
+    calibration error is the gap between chance and share, averaged over bins by their counts.
+    """
+    truth = np.array(visible, bool)
+    chance = np.array(confidence, float)
+    edges = [i / bins for i in range(bins + 1)]
+    bin_index = np.digitize(chance, edges[1:-1])
+    rows = []
+    weighted_gaps = 0.0
+    for i in range(bins):
+        inside = bin_index == i
+        count = int(inside.sum())
+        mean_confidence = None
+        visible_share = None
+        if count:
+            mean_confidence = float(chance[inside].mean())
+            visible_share = float(truth[inside].mean())
+            weighted_gaps += count * abs(mean_confidence - visible_share)
+        rows.append(
+            {
+                "range": [edges[i], edges[i + 1]],
+                "count": count,
+                "mean_confidence": mean_confidence,
+                "visible_share": visible_share,
+            }
+        )
+    error = weighted_gaps / len(truth) if len(truth) else None
+    return {"bins": rows, "expected_calibration_error": error}

@@ -1,7 +1,8 @@
 """Score answers against a split's labels, and sum them up by direction, size and scenario."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -84,84 +85,133 @@ def judge(scene: Scene, q: Query, masks: Masks, answer: rle.RLE, confidence: flo
 
 
 def size_of(score: Score) -> str:
-    return SIZES[min(int(score.area * 1000), 10)]
+    thousandths = int(score.area * 1000)
+    return SIZES[min(thousandths, len(SIZES) - 1)]
 
 
-def mean(values: list[float]) -> float | None:
+def mean(values: Sequence[float]) -> float | None:
     return math.fsum(values) / len(values) if values else None
 
 
-def means_by(labelled: Iterable[tuple[str, Result]]) -> dict[str, Any]:
+def mean_scores(scores: list[Score]) -> dict[str, Any]:
+    return {
+        "iou": mean([score.iou for score in scores]),
+        "le": mean([score.le for score in scores]),
+        "ca": mean([score.ca for score in scores]),
+    }
+
+
+def means_by(labelled: Iterable[tuple[str, Result]], above: float) -> dict[str, Any]:
     """Only visible objects have a size, so of VA only its visible half can be split up."""
-    groups: dict[str, list[tuple[Score, float]]] = {}
+    groups: dict[str, list[Result]] = {}
     for label, result in labelled:
         if label and result.score:
-            groups.setdefault(label, []).append((result.score, result.confidence))
-    return {
-        label: {
-            key: mean([getattr(score, key) for score, _ in group]) for key in ("iou", "le", "ca")
-        }
-        | {
-            "visible_recall": mean([found for _, found in group]),
+            groups.setdefault(label, []).append(result)
+    means = {}
+    for label in sorted(groups):
+        group = groups[label]
+        means[label] = {
+            **mean_scores([r.score for r in group if r.score]),
+            "visible_recall": mean([r.confidence > above for r in group]),
             "queries": len(group),
         }
-        for label, group in sorted(groups.items())
+    return means
+
+
+def figures(results: list[Result], above: float, knows_absence: bool) -> dict[str, Any]:
+    """The figures of some labelled queries. An answer says "visible" beyond `above`."""
+    scores = [r.score for r in results if r.score]
+    intersection = sum(score.intersection for score in scores)
+    union = sum(score.union for score in scores)
+    # IoU counts the mask of an object that is called absent, though a user never gets that mask.
+    delivered = [r.score.iou if r.confidence > above else 0.0 for r in results if r.score]
+    found = [r.confidence > above for r in results if r.visible]
+    refused = [r.confidence <= above for r in results if not r.visible]
+    va = None
+    if results and knows_absence:
+        visible = [bool(r.visible) for r in results]
+        called_visible = [r.confidence > above for r in results]
+        va = metrics.visibility_accuracy(visible, called_visible)
+    return {
+        **mean_scores(scores),
+        "va": va,
+        "cumulative_iou": intersection / union if union else None,
+        "delivered_iou": mean(delivered),
+        "visible_recall": mean(found),
+        "absent_recall": mean(refused) if knows_absence else None,
+        "queries": len(results),
+        "visible_queries": len(scores),
+        "absent_queries": len(refused),
     }
+
+
+def direction_of(query: Query) -> str:
+    return direction(query.source, query.target)
+
+
+def count_labelled(scenes: Iterable[Scene]) -> Counter[str]:
+    """How many queries of each direction have a label to be scored against."""
+    counts: Counter[str] = Counter()
+    for scene in scenes:
+        for q in scene.queries():
+            if scene.tracks[q.object][q.target].knows(q.frame):
+                counts[direction_of(q)] += 1
+    return counts
 
 
 def summarise(split: Split, results: list[Result], above: float = 0.5) -> dict[str, Any]:
     """metrics.json. Every figure is a plain mean over queries. The benchmark's `above` is 0.5."""
-    results = [r._replace(confidence=float(r.confidence > above)) for r in results]
     scenes = {scene.name: scene for scene in split.scenes + split.unread}
-    expected = [
-        direction(q.source, q.target)
-        for scene in scenes.values()
-        for q in scene.queries()
-        if scene.tracks[q.object][q.target].knows(q.frame)
-    ]
-    unlabelled = split.skipped.keys() - scenes.keys()  # how many queries these had is not known
+    expected = count_labelled(scenes.values())
+    uncounted = split.skipped.keys() - scenes.keys()  # how many queries these had is not known
+    labelled = [r for r in results if r.visible is not None]
 
-    def figures(way: str) -> dict[str, Any]:
-        rows = [
-            r for r in results if r.visible is not None and way in ("all", direction(*r.query[2:4]))
-        ]
-        scores = [r.score for r in rows if r.score]
-        union = sum(s.union for s in scores)
-        total = len(expected) if way == "all" else expected.count(way)
-        seen = [bool(r.visible) for r in rows], [r.confidence for r in rows]
+    def summary_row(part: list[Result], expected_queries: int) -> dict[str, Any]:
+        sizes = [(size_of(r.score), r) for r in part if r.score]
+        scenarios = [(scenes[r.query.scene].scenario, r) for r in part]
         return {
-            "iou": mean([s.iou for s in scores]),
-            "le": mean([s.le for s in scores]),
-            "ca": mean([s.ca for s in scores]),
-            "va": metrics.visibility_accuracy(*seen) if rows and split.knows_absence else None,
-            "cumulative_iou": sum(s.intersection for s in scores) / union if union else None,
-            "queries": len(rows),
-            "visible_queries": len(scores),
-            "expected_queries": total,
-            "partial": len(rows) < total or bool(unlabelled),
-            "by_size": means_by((size_of(r.score), r) for r in rows if r.score),
-            "by_scenario": means_by((scenes[r.query.scene].scenario, r) for r in rows),
+            **figures(part, above, split.knows_absence),
+            "expected_queries": expected_queries,
+            "partial": len(part) < expected_queries or bool(uncounted),
+            "by_size": means_by(sizes, above),
+            "by_scenario": means_by(scenarios, above),
         }
 
-    ways = [
-        *DIRECTIONS,
-        *sorted(set(expected) - set(DIRECTIONS) if split.layout == "folders" else []),
-    ]
-    summary: dict[str, Any] = {"split": split.name} | {way: figures(way) for way in [*ways, "all"]}
+    ways = list(DIRECTIONS)
+    if split.layout == "folders":
+        ways += sorted(set(expected) - set(DIRECTIONS))
+    summary: dict[str, Any] = {"split": split.name}
+    for way in ways:
+        part = [r for r in labelled if direction_of(r.query) == way]
+        summary[way] = summary_row(part, expected[way])
+
+    summary["all"] = summary_row(labelled, expected.total())
+    summary["all"]["calibration"] = None
+    if split.knows_absence:
+        visible = [bool(r.visible) for r in labelled]
+        confidence = [r.confidence for r in labelled]
+        summary["all"]["calibration"] = metrics.calibration(visible, confidence)
+
     both = [summary[way]["iou"] for way in DIRECTIONS]
-    return summary | {"miou": None if None in both else mean(both), "skipped": split.skipped}
+    summary["miou"] = None if None in both else mean(both)
+    summary["skipped"] = split.skipped
+    return summary
+
+
+def direction_rows(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The figures of each direction, and last those of "all"."""
+    return {way: row for way, row in summary.items() if way not in ("split", "miou", "skipped")}
 
 
 def number(value: float | None) -> str:
-    return f"{'-' if value is None else format(value, '.4f'):>9}"
+    text = "-" if value is None else f"{value:.4f}"
+    return text.rjust(9)
 
 
 def completeness(figures: dict[str, Any], noun: str) -> str:
     """noun: queries or tracks."""
-    return (
-        f"{figures[noun]} of {figures['expected_' + noun]} {noun}"
-        + ", PARTIAL" * figures["partial"]
-    )
+    text = f"{figures[noun]} of {figures['expected_' + noun]} {noun}"
+    return f"{text}, PARTIAL" if figures["partial"] else text
 
 
 def skipped_lines(summary: dict[str, Any]) -> list[str]:
@@ -169,22 +219,54 @@ def skipped_lines(summary: dict[str, Any]) -> list[str]:
     return [f"skipped {name} ({why})" for name, why in summary["skipped"].items()][:5]
 
 
-def table(summary: dict[str, Any]) -> str:
+def benchmark_lines(summary: dict[str, Any]) -> list[str]:
     columns = {"iou": "IoU", "le": "LE", "ca": "CA", "va": "VA", "cumulative_iou": "cum. IoU"}
-    lines = [f"split: {summary['split']}", " " * 8 + "".join(f"{c:>9}" for c in columns.values())]
-    for way, row in summary.items():
-        if way != "skipped" and isinstance(row, dict) and row["expected_queries"]:
+    lines = [" " * 8 + "".join(title.rjust(9) for title in columns.values())]
+    for way, row in direction_rows(summary).items():
+        if row["expected_queries"]:
             numbers = "".join(number(row[key]) for key in columns)
             lines.append(f"{way:8}{numbers}  {completeness(row, 'queries')}")
     if summary["miou"] is not None:
-        lines.append(
-            f"{'mIoU':8}{number(summary['miou'])}" + "  PARTIAL" * summary["all"]["partial"]
-        )
+        warning = "  PARTIAL" if summary["all"]["partial"] else ""
+        lines.append(f"{'mIoU':8}{number(summary['miou'])}{warning}")
+    return lines
+
+
+def delivered_lines(summary: dict[str, Any]) -> list[str]:
+    """What is left once answers of "not visible" are acted on, and the two halves of VA."""
+    columns = {
+        "delivered_iou": "delivered IoU",
+        "visible_recall": "visible found",
+        "absent_recall": "absent refused",
+    }
+    lines = [" " * 8 + "".join(title.rjust(16) for title in columns.values())]
+    for way, row in direction_rows(summary).items():
+        if row["expected_queries"]:
+            numbers = "".join(number(row[key]).rjust(16) for key in columns)
+            counts = f"{row['visible_queries']} visible, {row['absent_queries']} absent"
+            lines.append(f"{way:8}{numbers}  {counts}")
+    lines.append("Delivered IoU scores 0 for a visible object that is called absent.")
+    return lines
+
+
+def list_lines(heading: str, entries: list[str], width: int = 100) -> list[str]:
+    """A heading and a list with commas, broken only between entries."""
+    lines = [heading]
+    for entry in entries:
+        if len(f"{lines[-1]} {entry},") > width:
+            lines.append(" ")
+        lines[-1] += f" {entry},"
+    lines[-1] = lines[-1].removesuffix(",")
+    return lines
+
+
+def table(summary: dict[str, Any]) -> str:
+    total = summary["all"]
+    lines = [f"split: {summary['split']}", *benchmark_lines(summary), *delivered_lines(summary)]
     for key, title in (("by_size", "object size"), ("by_scenario", "scenario")):
-        if groups := summary["all"][key]:
-            lines.append(
-                f"IoU by {title}: " + ", ".join(f"{k} {v['iou']:.2f}" for k, v in groups.items())
-            )
-    if (row := summary["all"])["va"] is not None and row["queries"] == row["visible_queries"]:
+        entries = [f"{label} {group['iou']:.2f}" for label, group in total[key].items()]
+        if entries:
+            lines += list_lines(f"IoU by {title}:", entries)
+    if total["va"] is not None and not total["absent_queries"]:
         lines.append('No object is absent in this data, so VA is only the recall of "visible".')
     return "\n".join(lines + skipped_lines(summary))

@@ -8,14 +8,16 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.gridspec import SubplotSpec
 
 from common.files import atomic
 from formats import rle
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Split
-from scoring.photos import SIZES, Result, completeness
+from scoring.photos import SIZES, Result, completeness, direction_rows
 
 PLAIN_TEXT: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+GROUP_WIDTH = 0.8  # of all the bars on one tick, where ticks are 1 apart
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -46,22 +48,63 @@ def draw_curves(path: Path, log: list[dict[str, float]]) -> None:
     save(figure, path)
 
 
+def bar_offset(index: int, bars: int) -> float:
+    """From a tick to the middle of one of the bars that stand side by side on it."""
+    return GROUP_WIDTH * ((index + 0.5) / bars - 0.5)
+
+
 def draw_bars(axes: Axes, summary: dict[str, Any], key: str, labels: list[str], title: str) -> None:
-    ways = [
-        way
-        for way, row in summary.items()
-        if isinstance(row, dict) and way != "skipped" and row[key]
-    ]
-    ways = [way for way in ways if way != "all"] or ways
+    ways = [way for way, row in direction_rows(summary).items() if row[key]]
+    if len(ways) > 1:
+        ways.remove("all")
     for i, way in enumerate(ways):
         groups = summary[way][key]
-        places = [labels.index(label) + (i + 0.5) * 0.8 / len(ways) - 0.4 for label in groups]
-        bars = axes.bar(places, [g["iou"] for g in groups.values()], 0.8 / len(ways), label=way)
-        axes.bar_label(bars, [g["queries"] for g in groups.values()], fontsize=7)
+        positions = [labels.index(label) + bar_offset(i, len(ways)) for label in groups]
+        heights = [group["iou"] for group in groups.values()]
+        counts = [group["queries"] for group in groups.values()]
+        bars = axes.bar(positions, heights, GROUP_WIDTH / len(ways), label=way)
+        axes.bar_label(bars, counts, fontsize=7)
     axes.set_xticks(range(len(labels)), labels, rotation=20, ha="right", fontsize=8)
     axes.set(title=f"IoU by {title} (queries above each bar)", ylim=(0, 1.1))
     if ways:
         axes.legend(ncols=len(ways), fontsize=8, loc="upper left", bbox_to_anchor=(0, -0.2))
+
+
+def draw_calibration(axes: Axes, calibration: dict[str, Any]) -> None:
+    """A reliability diagram of `metrics.calibration`. Honest chances lie on the diagonal."""
+    bins = [row for row in calibration["bins"] if row["count"]]
+    chances = [row["mean_confidence"] for row in bins]
+    shares = [row["visible_share"] for row in bins]
+    axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
+    axes.plot(chances, shares, "o-")
+    for row in bins:
+        count = str(row["count"])
+        point = (row["mean_confidence"], row["visible_share"])
+        axes.annotate(count, point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    title = "Calibration"
+    if bins:
+        title += f": error {calibration['expected_calibration_error']:.3f}"
+    axes.set_title(f"{title}\n(queries above each point)")
+    axes.set(xlabel="chance given that the object is there", xlim=(-0.05, 1.05))
+    axes.set(ylabel="share that were there", ylim=(-0.05, 1.15))
+    axes.grid(alpha=0.3)
+
+
+def draw_charts(figure: Figure, area: SubplotSpec, summary: dict[str, Any]) -> None:
+    """IoU by size and scenario, as in CCMP's Figure 4, and calibration, side by side."""
+    scenarios = list(summary["all"]["by_scenario"])
+    calibration = summary["all"]["calibration"]
+    widths = [2]
+    if scenarios:
+        widths.append(2)
+    if calibration:
+        widths.append(1)
+    grid = area.subgridspec(1, len(widths), width_ratios=widths)
+    draw_bars(figure.add_subplot(grid[0]), summary, "by_size", SIZES, "object size")
+    if scenarios:
+        draw_bars(figure.add_subplot(grid[1]), summary, "by_scenario", scenarios, "scenario")
+    if calibration:
+        draw_calibration(figure.add_subplot(grid[-1]), calibration)
 
 
 def draw_case(axes: Axes, split: Split, result: Result, rank: str) -> None:
@@ -76,36 +119,37 @@ def draw_case(axes: Axes, split: Split, result: Result, rank: str) -> None:
     axes.set_title(f"{title}\n{q.scene[-60:]}, frame {q.frame}", fontsize=9)
 
 
+def draw_cases(figure: Figure, area: SubplotSpec, split: Split, results: list[Result]) -> None:
+    """Three rows of three: the best, the median and the worst of these scored results."""
+    ranked = sorted(results, key=lambda r: r.score.iou if r.score else 0, reverse=True)
+    middle = max(0, len(ranked) // 2 - 1)
+    rows = {"best": ranked[:3], "median": ranked[middle : middle + 3], "worst": ranked[-3:]}
+    grid = area.subgridspec(3, 3)
+    for row, (rank, cases) in enumerate(rows.items()):
+        for column, result in enumerate(cases):
+            axes = figure.add_subplot(grid[row, column])
+            axes.set_axis_off()
+            draw_case(axes, split, result, rank)
+
+
 @rc_context(PLAIN_TEXT)
 def draw_report(
     path: Path, split: Split, summary: dict[str, Any], results: list[Result], pictures: bool
 ) -> None:
-    """IoU by size and scenario, as in CCMP's Figure 4, then the best, median and worst cases."""
-    ranked = sorted(
-        (r for r in results if r.score and pictures), key=lambda r: -r.score[0] if r.score else 0
-    )
-    figure = Figure(figsize=(16, 11.5 if ranked else 4), layout="constrained")
-    grid, total = figure.add_gridspec(4 if ranked else 1, 6), summary["all"]
-    cover = completeness(total, "queries")
-    legend = ". Yellow: query. Blue: prediction. Pink: truth." if ranked else ""
-    figure.suptitle(f"{split.name}: IoU {total['iou'] or 0:.3f} on {cover}{legend}")
-    scenarios = list(total["by_scenario"])
-    draw_bars(
-        figure.add_subplot(grid[0, : 3 if scenarios else 6]),
-        summary,
-        "by_size",
-        SIZES,
-        "object size",
-    )
-    if scenarios:
-        draw_bars(figure.add_subplot(grid[0, 3:]), summary, "by_scenario", scenarios, "scenario")
-    middle = max(0, len(ranked) // 2 - 1)
-    rows = {"best": ranked[:3], "median": ranked[middle : middle + 3], "worst": ranked[-3:]}
-    for row, (rank, cases) in enumerate(rows.items(), start=1):
-        for column, result in enumerate(cases):
-            axes = figure.add_subplot(grid[row, 2 * column : 2 * column + 2])
-            axes.set_axis_off()
-            draw_case(axes, split, result, rank)
+    """A row of charts and, with `pictures`, some of the cases below it."""
+    total = summary["all"]
+    title = f"{split.name}: IoU {total['iou'] or 0:.3f} on {completeness(total, 'queries')}"
+    scored = [result for result in results if result.score]
+    if pictures and scored:
+        figure = Figure(figsize=(16, 12.5), layout="constrained")
+        figure.suptitle(f"{title}. Yellow: query. Blue: prediction. Pink: truth.")
+        grid = figure.add_gridspec(2, 1, height_ratios=[1, 3])
+        draw_cases(figure, grid[1], split, scored)
+    else:
+        figure = Figure(figsize=(16, 4), layout="constrained")
+        figure.suptitle(title)
+        grid = figure.add_gridspec(1, 1)
+    draw_charts(figure, grid[0], summary)
     save(figure, path)
 
 

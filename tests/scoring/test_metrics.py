@@ -48,3 +48,18 @@ def test_visibility_accuracy_is_balanced_and_strict():
     assert metrics.visibility_accuracy([True] * 9 + [False], [0.9] * 10) == 0.5
     assert metrics.visibility_accuracy([True, True, False], [0.5, 0.6, 0.5]) == 0.75
     assert metrics.visibility_accuracy([True, True], [0.9, 0.1]) == 0.5
+
+
+def test_calibration_compares_each_bins_chance_with_its_share():
+    visible = [False, True, True, True, False]
+    result = metrics.calibration(visible, [0.0, 0.1, 0.6, 0.8, 1.0])  # 0.6 and 0.8 are edges
+    bins = result["bins"]
+    assert [row["count"] for row in bins] == [2, 0, 0, 1, 2]
+    assert [row["mean_confidence"] for row in bins] == pytest.approx([0.05, None, None, 0.6, 0.9])
+    assert [row["visible_share"] for row in bins] == [0.5, None, None, 1, 0.5]
+    assert bins[3]["range"] == [0.6, 0.8]
+    assert result["expected_calibration_error"] == pytest.approx((2 * 0.45 + 0.4 + 2 * 0.4) / 5)
+
+
+def test_no_queries_have_no_calibration_error():
+    assert metrics.calibration([], [])["expected_calibration_error"] is None
