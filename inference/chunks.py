@@ -27,7 +27,8 @@ from small.xtrack import SmallXTrackConfig, cut_out
 from training.checkpoint import SHIPPED_XTRACK, load_xtrack
 
 Instant = tuple[int, int]  # a frame of the source, and the target's at that time
-SURE = 0.5  # of scores from -1 to 1: what a mask needs to become a query, or a speck would
+# Scores run from -1 to 1. A mask must peak above this to become a query, or a speck would.
+MIN_QUERY_PEAK = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,13 @@ def prepare_for_inference(model: XTrack, dtype: torch.dtype) -> None:
     merge_lora(model.dit)
     model.requires_grad_(False)
     assert isinstance(model.codec, nn.Module)
-    layouts = {nn.Conv2d: torch.channels_last, nn.Conv3d: torch.channels_last_3d}
     for layer in [*model.dit.blocks.modules(), *model.codec.modules()]:
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
             layer.to(dtype)  # or autocast would, at every pass
-        for kind, layout in layouts.items():
-            if isinstance(layer, kind):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        if isinstance(layer, nn.Conv3d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last_3d)
 
 
 class Lead(NamedTuple):
@@ -64,14 +65,30 @@ class Lead(NamedTuple):
     crop: Tensor | None = None
 
 
-def instants(masklets: list[Masklet]) -> list[Instant]:
+def shared_timeline(source: Masklet, target: Masklet) -> list[Instant]:
     """Every frame of either video with the other's nearest, in the order of time."""
 
     def nearest(masklet: Masklet, time: float) -> int:
-        return int(np.clip(masklet.footage.nearest(time), masklet.frames[0], masklet.frames[-1]))
+        frame = masklet.footage.nearest(time)
+        return int(np.clip(frame, masklet.frames[0], masklet.frames[-1]))
 
-    times = [m.footage.times[frame] for m in masklets for frame in m.frames]
-    return sorted({(nearest(masklets[0], time), nearest(masklets[1], time)) for time in times})
+    times = [source.footage.times[frame] for frame in source.frames]
+    times += [target.footage.times[frame] for frame in target.frames]
+    return sorted({(nearest(source, time), nearest(target, time)) for time in times})
+
+
+def pad_clip(clip: list[Instant]) -> list[Instant]:
+    """Repeat the last instant until there are 1 + 4k, which is what the codec takes."""
+    padded = list(clip)
+    while len(padded) % 4 != 1:
+        padded.append(clip[-1])
+    return padded
+
+
+def to_mask(scores: Tensor, shape: tuple[int, int]) -> np.ndarray:
+    """One view's scores in one frame, (H, W) -> a bool mask of the video's own shape."""
+    resized = F.interpolate(scores[None, None], shape, mode="bilinear")[0, 0]
+    return (resized > threshold(scores)).numpy()
 
 
 class XTracker:
@@ -87,8 +104,8 @@ class XTracker:
         prepare_for_inference(self.model, runtime.dtype)
 
     def __str__(self) -> str:
-        steps, guidance = self.sampler.steps, self.sampler.guidance
-        method = f"XTrack at {self.model.cfg.size} pixels, steps {steps}, guidance {guidance}"
+        sampler = f"steps {self.sampler.steps}, guidance {self.sampler.guidance}"
+        method = f"XTrack at {self.model.cfg.size} pixels, {sampler}"
         weights = str(self.checkpoint)
         if self.shipped:
             weights = "the shipped small XTrack, which knows rendered scenes only; "
@@ -102,18 +119,24 @@ class XTracker:
         self, videos: list[Footage], lead: Lead, chunk: list[Instant]
     ) -> tuple[Tensor, Tensor, Prompt]:
         """A batch of one: the diptych with the query's view on the left, its split, the prompt."""
-        cfg, order = self.model.cfg, (lead.view, 1 - lead.view)
-        widths = view_widths([videos[view].shape for view in order], cfg.size, self.model.token)
-        padded = [lead.instant, *chunk, *chunk[-1:] * (-len(chunk) % 4)]  # to 1 + 4k
-        firsts = [videos[view].read(lead.instant[view]) for view in order]
-        halves = [
-            resized_frames(videos[view].read, [i[view] for i in padded], first, width, cfg.size)
-            for view, first, width in zip(order, firsts, widths, strict=True)
-        ]
-        parts = diptych(*halves), torch.tensor(widths[0])
-        prompt = cut_out(make_prompt(firsts[0], lead.mask, widths, cfg), lead.mask, cfg)
-        video, split, *rest = (part[None].to(self.runtime.device) for part in (*parts, *prompt))
-        return video, split, Prompt(*rest)
+        cfg = self.model.cfg
+        left_to_right = (lead.view, 1 - lead.view)
+        shapes = [videos[view].shape for view in left_to_right]
+        widths = view_widths(shapes, cfg.size, self.model.token)
+        clip = pad_clip([lead.instant, *chunk])
+        first_photos = [videos[view].read(lead.instant[view]) for view in left_to_right]
+        halves = []
+        for view, first, width in zip(left_to_right, first_photos, widths, strict=True):
+            frames = [instant[view] for instant in clip]
+            halves.append(resized_frames(videos[view].read, frames, first, width, cfg.size))
+        prompt = make_prompt(first_photos[0], lead.mask, widths, cfg)
+        prompt = cut_out(prompt, lead.mask, cfg)
+
+        device = self.runtime.device
+        video = diptych(*halves)[None].to(device)  # (1, 3, T, H, W)
+        split = torch.tensor([widths[0]], device=device)  # (1,), the column where the views meet
+        batched = [part[None].to(device) for part in prompt]
+        return video, split, Prompt(*batched)
 
     def follow(self, masklets: list[Masklet], lead: Lead, chunk: list[Instant]) -> Lead:
         """Fill in one chunk. Returns the next one's lead."""
@@ -121,39 +144,55 @@ class XTracker:
         if lead.crop is not None:
             prompt = prompt._replace(crop=lead.crop)
         with self.runtime.autocast():
-            scores = sample(self.model, video, split, prompt, self.sampler)[0, 0].cpu()
-        halves = scores.tensor_split(split.tolist(), dim=-1)[:: -1 if lead.view else 1]
+            scores = sample(self.model, video, split, prompt, self.sampler)[0, 0].cpu()  # (T, H, W)
+        left, right = scores.tensor_split(split.tolist(), dim=-1)
+        view_scores = [left, right] if lead.view == 0 else [right, left]  # the source's first
+
         for t, instant in enumerate([lead.instant, *chunk]):
-            for masklet, half, frame in zip(masklets, halves, instant, strict=True):
-                if frame not in masklet.found:
-                    whole = F.interpolate(
-                        half[None, None, t], masklet.footage.shape, mode="bilinear"
-                    )
-                    masklet[frame] = (whole[0, 0] > threshold(half[t])).numpy()
-            shown = [
-                view
-                for view in (0, 1)
-                if halves[view][t].max() > SURE and masklets[view].shows(instant[view])
-            ]
-            if t and shown:
-                view = shown[0]
-                cfg = self.model.cfg
-                crop = prompt.crop if isinstance(cfg, SmallXTrackConfig) and cfg.cue else None
-                lead = Lead(instant, view, masklets[view][instant[view]], crop)
+            for view, masklet in enumerate(masklets):
+                if instant[view] not in masklet.found:
+                    masklet[instant[view]] = to_mask(view_scores[view][t], masklet.footage.shape)
+
+        cfg = self.model.cfg
+        goes_by_colour = isinstance(cfg, SmallXTrackConfig) and cfg.cue
+        crop = prompt.crop if goes_by_colour else None
+        for t in range(len(chunk), 0, -1):  # the latest sure mask, the source's before the target's
+            instant = chunk[t - 1]
+            for view, masklet in enumerate(masklets):
+                if view_scores[view][t].max() > MIN_QUERY_PEAK and masklet.shows(instant[view]):
+                    return Lead(instant, view, masklet[instant[view]], crop)
         return lead
 
     def __call__(
         self, method: str, source: Masklet, target: Masklet | None, frame: int, query: np.ndarray
     ) -> None:
-        """Fills the masklets, from the query to both ends. A lone camera is paired with itself."""
-        masklets = [source, target or Masklet(source.footage, source.frames)]
+        """Fills the masklets, from the query to both ends. A lone camera is paired with itself.
+
+        method: unused, as XTrack has only one. SamTracker is called in the same way.
+        """
+        if target is None:
+            target = Masklet(source.footage, source.frames)
+        masklets = [source, target]
         source[frame] = query
-        timeline, time = instants(masklets), source.footage.times[frame]
-        own = (i for i, instant in enumerate(timeline) if instant[0] == frame)
-        start = min(own, key=lambda i: abs(masklets[1].footage.times[timeline[i][1]] - time))
-        sides = [side for side in (timeline[start + 1 :], timeline[:start][::-1]) if side]
-        stride = max(4, self.model.cfg.frames - 1)
-        for side in sides or [[]]:
-            lead = Lead(timeline[start], 0, query)
-            for i in range(0, max(1, len(side)), stride):
-                lead = self.follow(masklets, lead, side[i : i + stride])
+
+        # A faster target pairs several of its frames with the query's. Start from the nearest.
+        timeline = shared_timeline(source, target)
+        query_time = source.footage.times[frame]
+        time_gaps = {
+            i: abs(target.footage.times[target_frame] - query_time)
+            for i, (source_frame, target_frame) in enumerate(timeline)
+            if source_frame == frame
+        }
+        start = min(time_gaps, key=lambda i: time_gaps[i])
+        first_lead = Lead(timeline[start], 0, query)
+        if len(timeline) == 1:  # two photos
+            self.follow(masklets, first_lead, [])
+            return
+
+        forwards = timeline[start + 1 :]
+        backwards = timeline[:start][::-1]
+        chunk_length = max(4, self.model.cfg.frames - 1)
+        for instants in (forwards, backwards):
+            lead = first_lead
+            for i in range(0, len(instants), chunk_length):
+                lead = self.follow(masklets, lead, instants[i : i + chunk_length])

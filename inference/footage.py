@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from formats.footage import Masklet
 from inference.match import Matcher
 from pretrained.sam_video import SamFootage, VideoSam
 
@@ -21,3 +22,6 @@ class MatchedFootage(SamFootage):
         super().__init__(name, read, times, sam)
         # A frame as the matcher sees it.
         self.picture = lru_cache(2)(lambda frame: matcher.picture(read(frame)))
+
+
+MatchedMasklet = Masklet[MatchedFootage]

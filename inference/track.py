@@ -10,65 +10,65 @@ import torch
 
 from formats.footage import Masklet
 from formats.record import direction
-from inference.footage import MatchedFootage
+from inference.footage import MatchedFootage, MatchedMasklet
 from inference.joint import joint
 from inference.match import Matcher
 from pretrained.sam_video import VideoSam
 
 
-def spread(masklet: Masklet[MatchedFootage], frame: int, mask: np.ndarray) -> None:
+def track_both_ways(masklet: MatchedMasklet, frame: int, mask: np.ndarray) -> None:
     """SAM 2 from one mask to both ends of its video."""
     masklet[frame] = mask
     for step in (1, -1):
         frames = masklet.beyond(frame, step)
-        for i, found in zip(frames, masklet.footage.follow(frame, mask, frames), strict=False):
+        masks = masklet.footage.follow(frame, mask, frames)
+        for i, found in zip(frames, masks, strict=False):
             masklet[i] = found
 
 
 def match_frame(
     matcher: Matcher,
-    source: Masklet[MatchedFootage],
-    here: int,
-    target: Masklet[MatchedFootage],
-    there: int,
+    source: MatchedMasklet,
+    source_frame: int,
+    target: MatchedMasklet,
+    target_frame: int,
 ) -> np.ndarray | None:
-    """The source's mask at frame `here`, found in the target's frame `there`."""
-    a, b = source.footage, target.footage
-    ttt = matcher.ttt.get(direction(a.name, b.name))
-    [match] = matcher(a.picture(here), [source[here]], b.picture(there), ttt)
+    """The source's mask in one frame, found in one frame of the target."""
+    ttt = matcher.ttt.get(direction(source.footage.name, target.footage.name))
+    source_picture = source.footage.picture(source_frame)
+    target_picture = target.footage.picture(target_frame)
+    match = matcher(source_picture, [source[source_frame]], target_picture, ttt)[0]
     return match.mask if matcher.believes(match) else None
 
 
 def match_then_track(
-    matcher: Matcher,
-    source: Masklet[MatchedFootage],
-    target: Masklet[MatchedFootage],
-    frame: int,
-    query: np.ndarray,
+    matcher: Matcher, source: MatchedMasklet, target: MatchedMasklet, frame: int, query: np.ndarray
 ) -> None:
     """Match once, at the query's instant. If that fails, nothing recovers."""
-    spread(source, frame, query)
-    there = target.footage.nearest(source.footage.times[frame])
-    if (mask := match_frame(matcher, source, frame, target, there)) is not None:
-        return spread(target, there, mask)
-    for there in target.frames:
-        target[there] = None
+    track_both_ways(source, frame, query)
+    target_frame = target.footage.nearest(source.footage.times[frame])
+    mask = match_frame(matcher, source, frame, target, target_frame)
+    if mask is None:
+        for i in target.frames:
+            target[i] = None
+    else:
+        track_both_ways(target, target_frame, mask)
 
 
 def track_then_match(
-    matcher: Matcher,
-    source: Masklet[MatchedFootage],
-    target: Masklet[MatchedFootage],
-    frame: int,
-    query: np.ndarray,
+    matcher: Matcher, source: MatchedMasklet, target: MatchedMasklet, frame: int, query: np.ndarray
 ) -> None:
     """Match each frame alone. Where the source lacks the object, there is nothing to ask."""
-    spread(source, frame, query)
-    photo = min(len(source.frames), len(target.frames)) == 1  # it has no clock to pair frames by
-    for there in target.frames:
-        here = frame if photo else source.footage.at(target.footage.times[there])
-        asks = here is not None and source.shows(here)
-        target[there] = match_frame(matcher, source, here or 0, target, there) if asks else None
+    track_both_ways(source, frame, query)
+    # A photo has no clock to pair frames by.
+    has_photo = len(source.frames) == 1 or len(target.frames) == 1
+    for target_frame in target.frames:
+        time = target.footage.times[target_frame]
+        source_frame = frame if has_photo else source.footage.at(time)
+        if source_frame is not None and source.shows(source_frame):
+            target[target_frame] = match_frame(matcher, source, source_frame, target, target_frame)
+        else:
+            target[target_frame] = None
 
 
 ROUTES = {
@@ -82,8 +82,10 @@ class SamTracker:
     """An image matcher and SAM 2. predict.py and evaluate.py both take this path."""
 
     def __init__(self, matcher: Matcher) -> None:
-        cfg, self.runtime, self.checkpoint = matcher.cfg, matcher.runtime, matcher.checkpoint
-        self.matcher, self.sam = matcher, VideoSam(cfg.sam, self.runtime.device, cfg.memories)
+        self.matcher = matcher
+        self.runtime = matcher.runtime
+        self.checkpoint = matcher.checkpoint
+        self.sam = VideoSam(matcher.cfg.sam, self.runtime.device, matcher.cfg.memories)
 
     def __str__(self) -> str:
         return str(self.matcher)
@@ -100,5 +102,6 @@ class SamTracker:
         """Fills the masklets. query: the object's mask in that frame of the source."""
         with self.runtime.autocast():
             if target is None:
-                return spread(source, frame, query)
-            ROUTES[method](self.matcher, source, target, frame, query)
+                track_both_ways(source, frame, query)
+            else:
+                ROUTES[method](self.matcher, source, target, frame, query)
