@@ -15,21 +15,33 @@ def first_frame(read: Callable[[int], np.ndarray], frame: int) -> np.ndarray:
     return read(0)
 
 
+def with_tracks(scene: Scene, change: Callable[[str, Track], Track]) -> Scene:
+    """A copy of the scene in which every track is change(its camera, the track)."""
+    tracks: dict[str, dict[str, Track]] = {name: {} for name in scene.tracks}
+    for name, camera, track in scene.each_track():
+        tracks[name][camera] = change(camera, track)
+    return replace(scene, tracks=tracks)
+
+
+def only_where_visible(camera: str, track: Track) -> Track:
+    return replace(track, known=track.visible)
+
+
 def asked_elsewhere(scene: Scene, source: str, strangers: Iterator[Scene]) -> Scene:
     """One camera's queries, with the other cameras' pictures replaced by those of other scenes."""
     views = {source: scene.views[source]}
-    for place, camera in enumerate(scene.views):
+    for index, camera in enumerate(scene.views):
         if camera != source:
-            theirs = list(next(strangers).views.values())
-            views[camera] = partial(first_frame, theirs[place % len(theirs)])
+            their_views = list(next(strangers).views.values())
+            views[camera] = partial(first_frame, their_views[index % len(their_views)])
 
-    def changed(camera: str, track: Track) -> Track:
-        never = np.zeros(0, int)
-        if camera == source:
-            return replace(track, known=never)
-        return replace(track, visible=never, known=track.visible)
+    def absent_from_targets(camera: str, track: Track) -> Track:
+        no_frames = np.zeros(0, int)
+        if camera == source:  # so that it is asked from, and never searched
+            return replace(track, known=no_frames)
+        return replace(track, visible=no_frames, known=track.visible)
 
-    tracks = {n: {c: changed(c, t) for c, t in own.items()} for n, own in scene.tracks.items()}
+    tracks = with_tracks(scene, absent_from_targets).tracks
     return Scene(f"{scene.name}, from {source} elsewhere", views, tracks)
 
 
@@ -39,11 +51,7 @@ def with_strangers(split: Split) -> Split:
         raise UserError("--elsewhere needs two or more scenes in the folder layout; leave it out")
     scenes = []
     for i, scene in enumerate(split.scenes):
-        shown = {
-            name: {camera: replace(track, known=track.visible) for camera, track in own.items()}
-            for name, own in scene.tracks.items()
-        }
         strangers = cycle(split.scenes[i + 1 :] + split.scenes[:i])
-        scenes.append(replace(scene, tracks=shown))
+        scenes.append(with_tracks(scene, only_where_visible))
         scenes += [asked_elsewhere(scene, source, strangers) for source in scene.views]
     return replace(split, name=f"{split.name}, also asked elsewhere", scenes=scenes)

@@ -12,57 +12,67 @@ from matplotlib.figure import Figure
 
 from common.files import read_json, write_json
 from formats import rle
-from formats.labels import Line, Verdict, read_lines, track_path
+from formats.labels import Label, Line, Verdict, read_lines, track_path
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Scene, Split
+from scoring.photos import skipped_lines
 from scoring.report import PLAIN_TEXT, save
 
 VERDICTS = get_args(Verdict)
-SHOWN, FRAMES = 8, 5  # chunks in the picture, and frames of each between its anchors
+CHUNKS_SHOWN = 8
+FRAMES_SHOWN = 5  # of each chunk, between its anchors
 
 
-class Found(NamedTuple):
+class CuratedChunk(NamedTuple):
     scene: Scene
     view: str
     object: str
     line: Line
 
 
-def every_chunk(split: Split, out: Path) -> Iterator[Found]:
+def every_chunk(split: Split, out: Path) -> Iterator[CuratedChunk]:
     for scene in split.scenes:
         for name, view, _ in scene.each_track():
-            if (path := track_path(out, scene.name, view, name)).exists():
-                yield from (Found(scene, view, name, line) for line in read_lines(path))
+            path = track_path(out, scene.name, view, name)
+            if path.exists():
+                for line in read_lines(path):
+                    yield CuratedChunk(scene, view, name, line)
 
 
-def doubt(chunk: Found) -> tuple[int, float]:
-    """A repair can be wrong, while a discarded frame harms nobody."""
-    return sum(label.verdict == "repaired" for label in chunk.line.labels), -chunk.line.agreement
+def doubt(chunk: CuratedChunk) -> tuple[int, float]:
+    """Repairs count first: a repair can be wrong, while a discarded frame harms nobody."""
+    repaired = [label for label in chunk.line.labels if label.verdict == "repaired"]
+    return len(repaired), -chunk.line.agreement
 
 
-def strip(chunk: Found) -> np.ndarray:
+def strip(chunk: CuratedChunk) -> np.ndarray:
     """Both anchors, and frames between them: the doubtful ones, if there are enough."""
-    line, read = chunk.line, chunk.scene.views[chunk.view]
-    track, nothing = chunk.scene.tracks[chunk.object][chunk.view], np.zeros(line.size, bool)
+    line = chunk.line
+    read = chunk.scene.views[chunk.view]
+    track = chunk.scene.tracks[chunk.object][chunk.view]
+    nothing = np.zeros(line.size, bool)
 
     def anchor(frame: int) -> np.ndarray:
         mask = track.mask(frame) if track.shows(frame) else nothing
         return overlay(read(frame), mask, QUERY, 200, caption=f"{frame} anchor")
 
+    def between(label: Label) -> np.ndarray:
+        mask = rle.decode({"size": line.size, "counts": label.mask}) if label.mask else nothing
+        absent = label.verdict == "kept" and not label.mask
+        caption = f"{label.frame} {'not visible' if absent else label.verdict}"
+        return overlay(read(label.frame), mask, FOUND, 200, caption=caption)
+
     doubtful = [label for label in line.labels if label.verdict != "kept"]
-    pool = doubtful if len(doubtful) >= FRAMES else line.labels
+    labels = doubtful if len(doubtful) >= FRAMES_SHOWN else line.labels
+    evenly_spaced = np.linspace(0, len(labels) - 1, FRAMES_SHOWN).round().astype(int)
     panels = [anchor(line.start)]
-    for i in np.unique(np.linspace(0, len(pool) - 1, FRAMES).round().astype(int)):
-        frame, verdict, *_, counts = pool[i]
-        mask = rle.decode({"size": line.size, "counts": counts}) if counts else nothing
-        absent = verdict == "kept" and not counts
-        caption = f"{frame} {'not visible' if absent else verdict}"
-        panels.append(overlay(read(frame), mask, FOUND, 200, caption=caption))
-    return side_by_side(*panels, anchor(line.stop))
+    panels += [between(labels[i]) for i in np.unique(evenly_spaced)]
+    panels.append(anchor(line.stop))
+    return side_by_side(*panels)
 
 
 @rc_context(PLAIN_TEXT)
-def draw(path: Path, title: str, chunks: list[Found]) -> None:
+def draw(path: Path, title: str, chunks: list[CuratedChunk]) -> None:
     figure = Figure(figsize=(16, 0.6 + 2.1 * max(1, len(chunks))), layout="constrained")
     figure.suptitle(title)
     for row, chunk in enumerate(chunks, start=1):
@@ -97,6 +107,7 @@ def report(split: Split, out: Path) -> str:
     summary = f"{total.total()} labels between anchors: "
     summary += ", ".join(f"{share:.1%} {verdict}" for verdict, share in shares.items())
     readable = (c for c in every_chunk(split, out) if c.scene.name not in split.skipped)
-    draw(out / "report.png", summary, heapq.nlargest(SHOWN, readable, key=doubt))
-    skipped = [f"skipped {name} ({why})" for name, why in split.skipped.items()]
-    return "\n".join([summary, *skipped[:5], f"screen the doubtful chunks in {out / 'report.png'}"])
+    picture = out / "report.png"
+    draw(picture, summary, heapq.nlargest(CHUNKS_SHOWN, readable, key=doubt))
+    advice = f"screen the doubtful chunks in {picture}"
+    return "\n".join([summary, *skipped_lines(split.skipped), advice])

@@ -26,9 +26,11 @@ def retention(sequences: list[list[float]], p: float) -> float | None:
 
 def centre(mask: np.ndarray) -> tuple[int, int]:
     """(x, y) of the middle of the bounding box, not of the mass."""
-    if not (box := bounding_box(mask)):
+    box = bounding_box(mask)
+    if not box:
         return mask.shape[0] // 2, mask.shape[1] // 2  # the evaluator swaps the axes here
-    return (box[0] + box[2] - 1) // 2, (box[1] + box[3] - 1) // 2
+    x0, y0, x1, y1 = box
+    return (x0 + x1 - 1) // 2, (y0 + y1 - 1) // 2
 
 
 def location_error(truth: np.ndarray, prediction: np.ndarray, diagonal: float) -> float:
@@ -38,7 +40,8 @@ def location_error(truth: np.ndarray, prediction: np.ndarray, diagonal: float) -
 def boundary(mask: np.ndarray, stride: int) -> np.ndarray:
     """Sorted y * stride + x of the pixels unlike their right, lower or lower-right neighbour."""
     x0, y0, x1, y1 = bounding_box(mask) or (0, 0, 0, 0)
-    x0, y0 = max(x0 - 1, 0), max(y0 - 1, 0)
+    x0 = max(x0 - 1, 0)
+    y0 = max(y0 - 1, 0)
     part = np.ascontiguousarray(mask[y0 : y1 + 1, x0 : x1 + 1])
     edge = np.zeros_like(part)
     edge[:, :-1] = part[:, :-1] != part[:, 1:]
@@ -50,11 +53,13 @@ def boundary(mask: np.ndarray, stride: int) -> np.ndarray:
 
 def share_near(points: np.ndarray, others: np.ndarray, radius: int, stride: int) -> float:
     """The share of `points` with one of `others` within `radius`; one search a row of the disc."""
-    others, far = np.append(others, np.iinfo(np.int64).max), points
+    others = np.append(others, np.iinfo(np.int64).max)  # so that every search finds something
+    far = points
     for dy in sorted(range(-radius, radius + 1), key=abs):
         reach = math.isqrt(radius**2 - dy**2)
         start = far + (dy * stride - reach)
-        far = far[others[others.searchsorted(start)] > start + 2 * reach]
+        first_from_start = others[others.searchsorted(start)]
+        far = far[first_from_start > start + 2 * reach]
     return 1 - len(far) / len(points)
 
 
@@ -62,7 +67,8 @@ def contour_accuracy(truth: np.ndarray, prediction: np.ndarray) -> float:
     """The paper says that the centroids are aligned first. The evaluator does not align them."""
     radius = math.ceil(0.008 * math.hypot(*truth.shape))
     stride = truth.shape[1] + radius  # so that a disc never reaches round into the next row
-    true, predicted = boundary(truth, stride), boundary(prediction, stride)
+    true = boundary(truth, stride)
+    predicted = boundary(prediction, stride)
     if not len(true) or not len(predicted):
         return float(len(true) == len(predicted))
     precision = share_near(predicted, true, radius, stride)
@@ -74,7 +80,8 @@ def visibility_accuracy(visible: Sequence[bool], confidence: Sequence[float]) ->
     """Balanced: the mean recall of the classes that occur. A constant answer scores 0.5."""
     truth = np.array(visible, bool)
     right = (np.array(confidence) > 0.5) == truth
-    return float(np.mean([right[truth == side].mean() for side in np.unique(truth)]))
+    recalls = [right[truth == label].mean() for label in np.unique(truth)]
+    return float(np.mean(recalls))
 
 
 def calibration(

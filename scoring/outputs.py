@@ -12,8 +12,8 @@ from common.runs import OutputConfig, open_run
 from formats import rle, submission
 from formats.footage import Masklet
 from formats.images import write_image
-from formats.record import Split, direction
-from scoring.photos import Result, instants, judge, summarise, table
+from formats.record import Split
+from scoring.photos import Result, direction_of, instants, judge, summarise, table
 from scoring.report import draw_report
 from scoring.videos import Task
 
@@ -21,11 +21,12 @@ from scoring.videos import Task
 def write_answers(folder: Path, results: list[Result]) -> None:
     """<scene>/<source>-<target>-<object>.png, or a folder of that name with one PNG a frame."""
     videos = {result.query.scene for result in results if result.query.frame}
-    for q, mask, *_ in results:
+    for result in results:
+        q = result.query
         name = file_name(f"{q.source}-{q.target}-{q.object}")
         if q.scene in videos:
             name += f"/{q.frame:05d}"
-        write_image(folder / file_name(q.scene) / f"{name}.png", rle.decode(mask))
+        write_image(folder / file_name(q.scene) / f"{name}.png", rle.decode(result.mask))
 
 
 def write_masklet(folder: Path, task: Task, masklet: Masklet, frames: np.ndarray) -> None:
@@ -37,15 +38,21 @@ def write_masklet(folder: Path, task: Task, masklet: Masklet, frames: np.ndarray
 
 def write_submission(path: Path, split: Split, results: list[Result]) -> None:
     """The format wants every query, so those of unreadable takes are answered with nothing."""
-    scenes, answered = split.scenes + split.unread, {result.query for result in results}
-    empty = cache(lambda shape: rle.encode(np.zeros(submission.evaluation_shape(*shape), bool)))
-    blanks = [
-        (q, empty(scene.tracks[q.object][q.target].shape or (480, 480)), 0.0)
-        for scene in scenes
-        for q in scene.queries()
-        if q not in answered
-    ]
-    content = submission.build(scenes, [result[:3] for result in results] + blanks)
+    scenes = split.scenes + split.unread
+    answers = [(result.query, result.mask, result.confidence) for result in results]
+    answered = {result.query for result in results}
+
+    @cache
+    def empty_mask(label_shape: tuple[int, int]) -> rle.RLE:
+        return rle.encode(np.zeros(submission.evaluation_shape(*label_shape), bool))
+
+    blanks = []
+    for scene in scenes:
+        for q in scene.queries():
+            if q not in answered:
+                label_shape = scene.tracks[q.object][q.target].shape or (480, 480)
+                blanks.append((q, empty_mask(label_shape), 0.0))
+    content = submission.build(scenes, answers + blanks)
     submission.check(content, scenes)
     write_json(path, content, indent=None)
     if blanks:
@@ -68,16 +75,17 @@ def score_submission(
 ) -> None:
     if not split.has_submission:
         raise UserError("--score takes Ego-Exo4D submissions; give --truth or Ego-Exo4D as --data")
-    content, scenes = read_json(path), split.scenes + split.unread  # no video is needed here
+    content = read_json(path)
+    scenes = split.scenes + split.unread  # no video is needed here
     ways = submission.check(content, scenes)
     settings = {"score": fingerprint(path), "visible_above": above}
     outputs = ["metrics.json", "report.png"]
     with open_run(output, "evaluate-score", settings, outputs, [path, truth]) as out:
-        results = [
-            judge(scene, q, masks, *submission.answer(content, q))
-            for scene in tqdm(scenes, unit="take", disable=None)
-            for queries, masks in instants(scene)
-            for q in queries
-            if direction(q.source, q.target) in ways
-        ]
+        results = []
+        for scene in tqdm(scenes, unit="take", disable=None):
+            for queries, masks in instants(scene):
+                for q in queries:
+                    if direction_of(q) in ways:
+                        mask, confidence = submission.answer(content, q)
+                        results.append(judge(scene, q, masks, mask, confidence))
         write_scores(out, split, results, above, pictures=False)

@@ -21,8 +21,8 @@ SIZES = [f"{n / 10:.1f}-{(n + 1) / 10:.1f}%" for n in range(10)] + ["1% and up"]
 
 class Score(NamedTuple):
     iou: float
-    le: float
-    ca: float
+    le: float  # location error
+    ca: float  # contour accuracy
     intersection: int
     union: int
     area: float  # the true mask's share of the picture
@@ -56,8 +56,11 @@ def answer_shape(scene: Scene, camera: str, photo: np.ndarray) -> tuple[int, int
     shape = photo.shape[0], photo.shape[1]
     if not scene.is_benchmark:
         return shape
-    labels = [tracks[camera].shape for tracks in scene.tracks.values() if camera in tracks]
-    return evaluation_shape(*next(filter(None, labels), shape))
+    for tracks in scene.tracks.values():
+        label_shape = tracks[camera].shape if camera in tracks else None
+        if label_shape:
+            return evaluation_shape(*label_shape)
+    return evaluation_shape(*shape)
 
 
 def at_scoring_size(scene: Scene, truth: np.ndarray) -> tuple[np.ndarray, float]:
@@ -74,12 +77,17 @@ def judge(scene: Scene, q: Query, masks: Masks, answer: rle.RLE, confidence: flo
     if not track.shows(q.frame):
         return Result(q, answer, confidence, False, None)
     truth, diagonal = at_scoring_size(scene, masks(q.object, q.target))
-    if (mask := rle.decode(answer)).shape != truth.shape:
+    mask = rle.decode(answer)
+    if mask.shape != truth.shape:
         mask = nearest(mask, *truth.shape)
-    pixels = overlap(truth, mask)
-    le, ca = metrics.location_error(truth, mask, diagonal), metrics.contour_accuracy(truth, mask)
+    intersection, union = overlap(truth, mask)
     score = Score(
-        metrics.iou(*pixels), le, ca, *pixels, float(np.count_nonzero(truth) / truth.size)
+        iou=metrics.iou(intersection, union),
+        le=metrics.location_error(truth, mask, diagonal),
+        ca=metrics.contour_accuracy(truth, mask),
+        intersection=intersection,
+        union=union,
+        area=float(np.count_nonzero(truth) / truth.size),
     )
     return Result(q, answer, confidence, True, score)
 
@@ -214,9 +222,9 @@ def completeness(figures: dict[str, Any], noun: str) -> str:
     return f"{text}, PARTIAL" if figures["partial"] else text
 
 
-def skipped_lines(summary: dict[str, Any]) -> list[str]:
-    """The first few; metrics.json has them all."""
-    return [f"skipped {name} ({why})" for name, why in summary["skipped"].items()][:5]
+def skipped_lines(skipped: dict[str, str]) -> list[str]:
+    """The first few; the JSON file has them all."""
+    return [f"skipped {name} ({why})" for name, why in skipped.items()][:5]
 
 
 def benchmark_lines(summary: dict[str, Any]) -> list[str]:
@@ -269,4 +277,4 @@ def table(summary: dict[str, Any]) -> str:
             lines += list_lines(f"IoU by {title}:", entries)
     if total["va"] is not None and not total["absent_queries"]:
         lines.append('No object is absent in this data, so VA is only the recall of "visible".')
-    return "\n".join(lines + skipped_lines(summary))
+    return "\n".join(lines + skipped_lines(summary["skipped"]))

@@ -17,9 +17,14 @@ Jobs = Iterable[tuple[str, Callable[[], list[Any]]]]  # a name, and work that gi
 
 
 def read_journals(folder: Path) -> dict[tuple[str, str], list[Any]]:
-    """Each line holds one job. A kill may have cut a file's last line short."""
-    lines = (line for path in folder.glob("*.jsonl") for line in path.read_text().split("\n")[:-1])
-    return {(scene, name): rows for scene, name, rows in map(json.loads, lines)}
+    """The rows of each finished job, by its scene and name. Each line holds one job."""
+    done = {}
+    for path in folder.glob("*.jsonl"):
+        whole_lines = path.read_text().split("\n")[:-1]  # a kill may have cut the last one short
+        for line in whole_lines:
+            scene, name, rows = json.loads(line)
+            done[scene, name] = rows
+    return done
 
 
 def work_through(
@@ -38,11 +43,12 @@ def work_through(
     done = read_journals(folder)
     runtime.gather(None)  # so that no rank takes another's fresh work for an earlier run's
     if done:
-        runtime.print0(f"resuming with {sum(map(len, done.values()))} results kept")
+        kept = sum(len(rows) for rows in done.values())
+        runtime.print0(f"resuming with {kept} results kept")
     mine = runtime.shard(split.scenes)
     results: dict[str, list[Any]] = {scene.name: [] for scene in mine}
     skipped = dict(split.skipped)
-    bar = tqdm(total=sum(map(count, mine)), disable=runtime.hides_bars)
+    bar = tqdm(total=sum(count(scene) for scene in mine), disable=runtime.hides_bars)
     with bar, open(folder / f"{uuid.uuid4().hex}.jsonl", "w") as journal:
         for scene in mine:
             for name, work in jobs(scene):
@@ -55,7 +61,7 @@ def work_through(
                         skipped[scene.name] = f"damaged in part: {error}"
                         continue
                     print(line, file=journal, flush=True)
-                    rows = json.loads(line)[2]
+                    _, _, rows = json.loads(line)  # just as a resumed run would read them
                 results[scene.name] += rows
                 bar.update(len(rows))
     for their_results, their_skipped in runtime.gather((results, skipped)):

@@ -15,6 +15,7 @@ from formats import rle
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Split
 from scoring.photos import SIZES, Result, completeness, direction_rows
+from scoring.videos import rows_to_show
 
 PLAIN_TEXT: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 GROUP_WIDTH = 0.8  # of all the bars on one tick, where ticks are 1 apart
@@ -26,20 +27,27 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(partial, dpi=100)
 
 
+def smoothed(values: list[float], points: int = 60) -> list[float]:
+    """The means of at most this many equal stretches."""
+    stretches = np.array_split(values, min(len(values), points))
+    return [stretch.mean() for stretch in stretches]
+
+
 @rc_context(PLAIN_TEXT)
 def draw_curves(path: Path, log: list[dict[str, float]]) -> None:
     """Training losses on the left, validation scores on the right."""
     figure = Figure(figsize=(11, 4), layout="constrained")
     losses, scores = figure.subplots(1, 2)
-    for key in dict.fromkeys(key for line in log for key in line if key not in ("step", "lr")):
-        steps, values = np.array([(line["step"], line[key]) for line in log if key in line]).T
+    keys = dict.fromkeys(key for line in log for key in line)
+    for key in keys:
+        if key in ("step", "lr"):
+            continue
+        steps = [line["step"] for line in log if key in line]
+        values = [line[key] for line in log if key in line]
         if key.startswith("val_"):
             scores.plot(steps, values, "o-", label=key.removeprefix("val_"))
         else:
-            parts = np.array_split(np.arange(len(steps)), min(len(steps), 60))
-            losses.plot(
-                [steps[p].mean() for p in parts], [values[p].mean() for p in parts], ".-", label=key
-            )
+            losses.plot(smoothed(steps), smoothed(values), ".-", label=key)
     for axes, title in ((losses, "training"), (scores, "validation")):
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
@@ -110,7 +118,8 @@ def draw_charts(figure: Figure, area: SubplotSpec, summary: dict[str, Any]) -> N
 def draw_case(axes: Axes, split: Split, result: Result, rank: str) -> None:
     q = result.query
     scene = next(scene for scene in split.scenes if scene.name == q.scene)
-    query, truth = (scene.tracks[q.object][camera].mask(q.frame) for camera in (q.source, q.target))
+    query = scene.tracks[q.object][q.source].mask(q.frame)
+    truth = scene.tracks[q.object][q.target].mask(q.frame)
     asked = overlay(scene.views[q.source](q.frame), query, QUERY, 240)
     found = overlay(scene.views[q.target](q.frame), rle.decode(result.mask), FOUND, 240, truth)
     axes.imshow(side_by_side(asked, found))
@@ -159,18 +168,15 @@ def draw_track_report(path: Path, summary: dict[str, Any]) -> None:
     figure = Figure(figsize=(14, 4.5), layout="constrained")
     figure.suptitle(f"{summary['split']}: {completeness(summary, 'tracks')}")
     titles = {"jf": "J&F", "jf_visible": "J&F where the object is visible", "va": "VA"}
+    methods = summary["methods"]
     for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
-        width = 0.8 / len(summary["methods"])
-        for i, (method, parts) in enumerate(summary["methods"].items()):
-            rows = parts | {"query view": parts["all"]["query_view"]}
-            values = {name: row[key] or 0 for name, row in rows.items() if row["tracks"]}
-            axes.bar(
-                np.arange(len(values)) + (i + 0.5) * width - 0.4,
-                list(values.values()),
-                width,
-                label=method,
-            )
-            axes.set_xticks(range(len(values)), list(values), rotation=30, ha="right")
+        for i, method in enumerate(methods):
+            rows = rows_to_show(methods[method])
+            ticks = np.arange(len(rows))
+            positions = ticks + bar_offset(i, len(methods))
+            heights = [row[key] or 0 for row in rows.values()]
+            axes.bar(positions, heights, GROUP_WIDTH / len(methods), label=method)
+            axes.set_xticks(ticks, list(rows), rotation=30, ha="right")
         axes.set(title=title, ylim=(0, 1))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     save(figure, path)

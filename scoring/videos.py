@@ -1,7 +1,6 @@
 """XTrack's evaluation (its appendix, "Evaluation"): which tracks, their scores, and the table."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,9 +32,13 @@ class FrameScore(NamedTuple):
     area: float  # the true mask's share of the picture
     visible: bool
     found: bool
-    j: float
-    f: float
-    le: float
+    j: float  # DAVIS's region measure, the IoU
+    f: float  # its boundary measure
+    le: float  # location error
+
+    @property
+    def jf(self) -> float:
+        return (self.j + self.f) / 2
 
 
 class Outcome(NamedTuple):
@@ -68,12 +71,16 @@ def sample_frames(scene: Scene, every_frame: bool, limit: int = MAX_FRAMES) -> n
 
 
 def list_tasks(scene: Scene, frames: np.ndarray, objects: int | None) -> list[Task]:
+    """Each object and pair of cameras with a mask to ask with, and two labelled frames to score."""
     tasks = []
     for name, tracks in list(scene.tracks.items())[:objects]:
-        alone = [(camera, None) for camera in tracks if scene.has_one_camera]
-        for source, target in [*scene.camera_pairs(name), *alone]:
+        pairs: list[tuple[str, str | None]] = list(scene.camera_pairs(name))
+        if scene.has_one_camera:
+            pairs += [(camera, None) for camera in tracks]
+        for source, target in pairs:
             shown = np.intersect1d(tracks[source].visible, frames)
-            if len(shown) and len(np.intersect1d(tracks[target or source].known, frames)) > 1:
+            labelled = np.intersect1d(tracks[target or source].known, frames)
+            if len(shown) > 0 and len(labelled) > 1:
                 tasks.append(Task(scene.name, name, source, target))
     return tasks
 
@@ -85,7 +92,7 @@ def query_frame(track: Track, frames: np.ndarray) -> int:
         areas[frame] = track.mask(frame).mean()
         if areas[frame] >= ENOUGH:
             return frame
-    return max(areas, key=areas.__getitem__)
+    return max(areas, key=lambda frame: areas[frame])
 
 
 def score_masklet(
@@ -94,47 +101,71 @@ def score_masklet(
     """Every labelled frame counts, as in DAVIS: where both masks are empty, J and F are 1."""
     scores = []
     for i in masklet.frames:
-        if (frame := int(frames[i])) != skip and track.knows(frame):
-            mask, visible = masklet[i], track.shows(frame)
-            truth, diagonal = at_scoring_size(
-                scene, track.mask(frame) if visible else np.zeros_like(mask)
-            )
-            mask = nearest(mask, *truth.shape)
-            j, f = jaccard(truth, mask), metrics.contour_accuracy(truth, mask)
-            le = metrics.location_error(truth, mask, diagonal)
-            scores.append(
-                FrameScore(frame, float(truth.mean()), visible, masklet.shows(i), j, f, le)
-            )
+        frame = int(frames[i])
+        if frame == skip or not track.knows(frame):
+            continue
+        mask = masklet[i]
+        visible = track.shows(frame)
+        truth = track.mask(frame) if visible else np.zeros_like(mask)
+        truth, diagonal = at_scoring_size(scene, truth)
+        mask = nearest(mask, *truth.shape)
+        score = FrameScore(
+            frame,
+            area=float(truth.mean()),
+            visible=visible,
+            found=masklet.shows(i),
+            j=jaccard(truth, mask),
+            f=metrics.contour_accuracy(truth, mask),
+            le=metrics.location_error(truth, mask, diagonal),
+        )
+        scores.append(score)
     return scores
+
+
+def visible_only(scores: list[FrameScore]) -> list[FrameScore]:
+    return [score for score in scores if score.visible]
+
+
+def mean_over_tracks(tracks: list[list[FrameScore]], measure: str) -> float | None:
+    """The mean over each track's frames, then over the tracks that have any."""
+    means = []
+    for track in tracks:
+        track_mean = mean([getattr(score, measure) for score in track])
+        if track_mean is not None:
+            means.append(track_mean)
+    return mean(means)
+
+
+def j_sequences(tracks: list[list[FrameScore]], length: int) -> list[list[float]]:
+    """Each track's J, cut into whole sequences of this length."""
+    sequences = []
+    for track in tracks:
+        for start in range(0, len(track) - length + 1, length):
+            sequences.append([score.j for score in track[start : start + length]])
+    return sequences
 
 
 def figures(tracks: list[list[FrameScore]], sequence: int, knows_absence: bool) -> dict[str, Any]:
     """Means over frames, then over tracks. VA pools the frames: a track may lack one class."""
     tracks = [track for track in tracks if track]
-
-    def average(value: Callable[[FrameScore], float], only_visible: bool = False) -> float | None:
-        means = [
-            mean([value(s) for s in track if s.visible or not only_visible]) for track in tracks
-        ]
-        return mean([m for m in means if m is not None])
-
-    frames = [score for track in tracks for score in track]
-    seen = [s.visible for s in frames], [float(s.found) for s in frames]
-    pieces = [
-        [s.j for s in track[i : i + sequence]]
-        for track in tracks
-        for i in range(0, len(track) - sequence + 1, sequence)
-    ]
-    recalls = {str(p): metrics.retention(pieces, p) for p in THRESHOLDS}
+    where_visible = [visible_only(track) for track in tracks]
+    va = None
+    if tracks and knows_absence:
+        frames = [score for track in tracks for score in track]
+        visible = [score.visible for score in frames]
+        found = [score.found for score in frames]
+        va = metrics.visibility_accuracy(visible, found)
+    sequences = j_sequences(tracks, sequence)
+    recalls = {str(p): metrics.retention(sequences, p) for p in THRESHOLDS}
     return {
-        "j": average(lambda s: s.j),
-        "f": average(lambda s: s.f),
-        "jf": average(lambda s: (s.j + s.f) / 2),
-        "jf_visible": average(lambda s: (s.j + s.f) / 2, True),
-        "iou": average(lambda s: s.j, True),
-        "ca": average(lambda s: s.f, True),
-        "le": average(lambda s: s.le, True),
-        "va": metrics.visibility_accuracy(*seen) if frames and knows_absence else None,
+        "j": mean_over_tracks(tracks, "j"),
+        "f": mean_over_tracks(tracks, "f"),
+        "jf": mean_over_tracks(tracks, "jf"),
+        "jf_visible": mean_over_tracks(where_visible, "jf"),
+        "iou": mean_over_tracks(where_visible, "j"),
+        "ca": mean_over_tracks(where_visible, "f"),
+        "le": mean_over_tracks(where_visible, "le"),
+        "va": va,
         "recall": recalls,
         "mean_recall": mean([r for r in recalls.values() if r is not None]),
         "tracks": len(tracks),
@@ -145,45 +176,70 @@ def subsets(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
     """By direction; the smallest quarter (Table 3); and the two hard cases of Table 5."""
 
     def shown(scores: list[FrameScore]) -> set[int]:
-        return {score.frame for score in scores if score.visible}
+        return {score.frame for score in visible_only(scores)}
 
     def size(outcome: Outcome) -> float:
-        return float(np.mean([score.area for score in outcome.target if score.visible]))
+        return float(np.mean([score.area for score in visible_only(outcome.target)]))
 
-    ways = [o.task.target and direction(o.task.source, o.task.target) for o in outcomes]
-    present = [o for o in outcomes if shown(o.target)]
+    def appears_late(outcome: Outcome) -> bool:
+        return min(shown(outcome.target)) > outcome.task.frame
+
+    def never_in_both(outcome: Outcome) -> bool:
+        in_source = shown(outcome.query) | {outcome.task.frame}
+        return in_source.isdisjoint(shown(outcome.target))
+
+    by_direction: dict[str, list[Outcome]] = {way: [] for way in DIRECTIONS}
+    for outcome in outcomes:
+        if outcome.task.target:
+            way = direction(outcome.task.source, outcome.task.target)
+            by_direction.setdefault(way, []).append(outcome)
+    present = [outcome for outcome in outcomes if shown(outcome.target)]
+    quarter = math.ceil(len(present) / 4)
     return {
-        **{
-            w: [o for o, way in zip(outcomes, ways, strict=True) if way == w]
-            for w in sorted({*DIRECTIONS, *filter(None, ways)})
-        },
+        **{way: by_direction[way] for way in sorted(by_direction)},
         "all": outcomes,
-        "small": sorted(present, key=size)[: math.ceil(len(present) / 4)],
-        "late": [o for o in present if min(shown(o.target)) > o.task.frame],
-        "disjoint": [o for o in present if not shown(o.target) & (shown(o.query) | {o.task.frame})],
+        "small": sorted(present, key=size)[:quarter],
+        "late": [outcome for outcome in present if appears_late(outcome)],
+        "disjoint": [outcome for outcome in present if never_in_both(outcome)],
     }
+
+
+def method_figures(outcomes: list[Outcome], sequence: int, knows_absence: bool) -> dict[str, Any]:
+    """One method's figures on each subset: in the target, and under "query_view" in the source."""
+    rows = {}
+    for name, subset in subsets(outcomes).items():
+        row = figures([outcome.target for outcome in subset], sequence, knows_absence)
+        in_source = [outcome.query for outcome in subset]
+        row["query_view"] = figures(in_source, sequence, knows_absence)
+        rows[name] = row
+    return rows
 
 
 def summarise_tracks(
     split: Split, outcomes: list[Outcome], methods: list[str], expected: int, sequence: int
 ) -> dict[str, Any]:
     """metrics.json: the first method's figures at the top, and every method's under "methods"."""
-    by_method = {
-        method: {
-            name: figures([o.target for o in part], sequence, split.knows_absence)
-            | {"query_view": figures([o.query for o in part], sequence, split.knows_absence)}
-            for name, part in subsets([o for o in outcomes if o.method == method]).items()
-        }
-        for method in methods
-    }
+    by_method = {}
+    for method in methods:
+        own = [outcome for outcome in outcomes if outcome.method == method]
+        by_method[method] = method_figures(own, sequence, split.knows_absence)
     done = len(outcomes) // len(methods)
-    cover = {
+    return {
+        "split": split.name,
+        "sequence": sequence,
         "tracks": done,
         "expected_tracks": expected,
         "partial": done < expected or bool(split.skipped),
+        "skipped": split.skipped,
+        **by_method[methods[0]],
+        "methods": by_method,
     }
-    facts = {"split": split.name, "sequence": sequence, **cover, "skipped": split.skipped}
-    return facts | by_method[methods[0]] | {"methods": by_method}
+
+
+def rows_to_show(by_subset: dict[str, Any]) -> dict[str, Any]:
+    """Of one method's figures: each subset that has tracks, and then the query's view."""
+    rows = by_subset | {"query view": by_subset["all"]["query_view"]}
+    return {name: row for name, row in rows.items() if row["tracks"]}
 
 
 def track_table(summary: dict[str, Any]) -> str:
@@ -199,9 +255,8 @@ def track_table(summary: dict[str, Any]) -> str:
     cover = completeness(summary, "tracks")
     lines = [f"split: {summary['split']}, {cover}; R@p over {summary['sequence']} frames"]
     lines.append(" " * 30 + "".join(f"{title:>9}" for title in [*columns.values(), "tracks"]))
-    for method, parts in summary["methods"].items():
-        for name, row in (parts | {"query view": parts["all"]["query_view"]}).items():
-            if row["tracks"]:
-                numbers = "".join(number(row[key]) for key in columns)
-                lines.append(f"{method:19}{name:11}{numbers}{row['tracks']:9}")
-    return "\n".join(lines + skipped_lines(summary))
+    for method, by_subset in summary["methods"].items():
+        for name, row in rows_to_show(by_subset).items():
+            numbers = "".join(number(row[key]) for key in columns)
+            lines.append(f"{method:19}{name:11}{numbers}{row['tracks']:9}")
+    return "\n".join(lines + skipped_lines(summary["skipped"]))
