@@ -49,67 +49,82 @@ class Table(NamedTuple):
 
 
 IOU = {"Ego2Exo IoU": "ego-exo iou", "Exo2Ego IoU": "exo-ego iou", "mIoU": "miou"}
+QUICK_CCMP = "--size 224 --val-count 16 --val-every 1000"
 NETWORK_ALONE = "--no-refine --no-second-look"
 CUE_ALONE = "--crop 48 --no-crop-tokens"  # every row keeps the small model's colour cue
 TABLES = {
     "ccmp": Table(
-        "--count 5",
-        [f"--size 224 --val-count 16 --val-every 1000 {s}" for s in ("", "--stage 2 --lr 1e-4")],
-        40,
-        NETWORK_ALONE,
-        {
+        scenes="--count 5",
+        stages=[f"{QUICK_CCMP} {stage}" for stage in ("", "--stage 2 --lr 1e-4")],
+        steps=40,
+        scoring=NETWORK_ALONE,
+        rows={
             "Everything": ("", "--ttt"),
             "No cycle loss": ("--cycle-weight 0", "--ttt"),
             "No auxiliary loss": ("--aux-weight 0", "--ttt"),
             "No test-time training": ("", ""),
             "No dense cue": ("--no-cue", "--ttt"),
         },
-        IOU,
+        columns=IOU,
     ),
     "ttt": Table(
-        "--count 2",
-        [],
-        0,
-        NETWORK_ALONE,
-        {f"{t} steps": ("", f"--ttt --ttt-steps {t}" if t else "") for t in range(7)},
-        IOU | {"Seconds": "seconds"},
+        scenes="--count 2",
+        stages=[],
+        steps=0,
+        scoring=NETWORK_ALONE,
+        rows={f"{t} steps": ("", f"--ttt --ttt-steps {t}" if t else "") for t in range(7)},
+        columns=IOU | {"Seconds": "seconds"},
     ),
     "xtrack": Table(
-        "--count 6 --frames 13 --scale 0.5",
-        ["--method xtrack --second-pass 0.1 --val-count 16 --val-every 1000"],
-        150,
-        "--method xtrack --objects 4",
-        {
+        scenes="--count 6 --frames 13 --scale 0.5",
+        stages=["--method xtrack --second-pass 0.1 --val-count 16 --val-every 1000"],
+        steps=150,
+        scoring="--method xtrack --objects 4",
+        rows={
             "I: flow and cycle": (f"--row I {CUE_ALONE}", ""),
             "II: with alignment": (f"--row II {CUE_ALONE}", ""),
             "III: and the negative": (f"--row III {CUE_ALONE}", ""),
             "IV: and the crop": ("--row IV", ""),
         },
-        {"Target J": "all iou", "Target J&F": "all jf", "Query view J&F": "all query_view jf"},
-        "Target J",
+        columns={
+            "Target J": "all iou",
+            "Target J&F": "all jf",
+            "Query view J&F": "all query_view jf",
+        },
+        headline="Target J",
     ),
 }
 
 
-def run(script: str, flags: list[str], out: Path, jobs: int) -> float:
+def run_command(script: str, flags: list[str], out: Path, jobs: int) -> float:
     """One command, unless it has finished before. Returns its seconds, from start to exit."""
-    if not (out / "seconds.json").exists():
-        if script != "train" or read_record(out).get("finished"):
-            remove(out)  # only training resumes, so that an evaluation is timed whole
-        flags = [*flags, "--out", str(out)]
-        print("crossview", script, shlex.join(flags), flush=True)
-        share = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // jobs))} if jobs > 1 else {}
-        began = time.perf_counter()
-        line = [sys.executable, str(Path(__file__).with_name("__main__.py")), script, *flags]
-        done = subprocess.run(line, capture_output=True, env=os.environ | share)
-        if done.returncode:
-            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise UserError(f"{script} failed in {out}: {last.removeprefix('error: ')}")
-        write_json(out / "seconds.json", time.perf_counter() - began)
-    return read_json(out / "seconds.json")
+    seconds_file = out / "seconds.json"
+    if seconds_file.exists():
+        return read_json(seconds_file)
+    # Only training resumes, so that an evaluation is timed whole.
+    resumes = script == "train" and not read_record(out).get("finished")
+    if not resumes:
+        remove(out)
+    flags = [*flags, "--out", str(out)]
+    print("crossview", script, shlex.join(flags), flush=True)
+    environment = dict(os.environ)
+    if jobs > 1:
+        cores = os.cpu_count() or 1
+        environment["OMP_NUM_THREADS"] = str(max(1, cores // jobs))
+
+    began = time.perf_counter()
+    command = [sys.executable, str(Path(__file__).with_name("__main__.py")), script, *flags]
+    done = subprocess.run(command, capture_output=True, env=environment)
+    if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().split("\n")[-1]
+        raise UserError(f"{script} failed in {out}: {last_line.removeprefix('error: ')}")
+    seconds = time.perf_counter() - began
+    write_json(seconds_file, seconds)
+    return seconds
 
 
 def look_up(metrics: Any, keys: str) -> float:
+    """keys: a path into metrics.json, such as "all iou"."""
     for key in keys.split():
         metrics = metrics[key]
     return metrics
@@ -118,54 +133,64 @@ def look_up(metrics: Any, keys: str) -> float:
 def one_seed(table: Table, out: Path, jobs: int, seed: int) -> Figures:
     """The seed draws the weights, the examples and the test scenes."""
     folder = out / "runs" / f"seed-{seed}"
-    run("scenes", f"{table.scenes} --seed {100 + seed}".split(), folder / "test", jobs)
+    run_command("scenes", f"{table.scenes} --seed {100 + seed}".split(), folder / "test", jobs)
     figures = {}
     for name, (training, scoring) in table.rows.items():
         weights: list[str] = []
         for number, stage in enumerate(table.stages, start=1):
-            model = folder / file_name(f"stage{number}{training}".replace(" ", ""))  # rows share it
+            # Named by its flags, so that rows which train alike share it.
+            model = folder / file_name(f"stage{number}{training}".replace(" ", ""))
             flags = f"{stage} {training} --steps {table.steps} --seed {seed}".split()
-            run("train", flags + weights, model, jobs)
+            run_command("train", flags + weights, model, jobs)
             weights = ["--checkpoint", str(model)]
-        flags = [*f"{table.scoring} {scoring}".split(), "--data", str(folder / "test"), *weights]
+        flags = f"{table.scoring} {scoring}".split()
+        flags += ["--data", str(folder / "test"), *weights]
         scores = folder / file_name(name.partition(":")[0])
-        seconds = run("evaluate", flags, scores, jobs)
+        seconds = run_command("evaluate", flags, scores, jobs)
         metrics = read_json(scores / "metrics.json") | {"seconds": seconds}
         figures[name] = {column: look_up(metrics, keys) for column, keys in table.columns.items()}
     return figures
 
 
-def spread(values: list[float], sign: str = "") -> str:
-    """The mean and the standard deviation."""
+def mean_and_std(values: list[float], sign: str = "") -> str:
+    """sign: "+" to write the sign of a positive mean too."""
     places = 0 if mean(values) > 1 else 3
     text = f"{mean(values):{sign}.{places}f}"
     return f"{text} ± {stdev(values):.{places}f}" if len(values) > 1 else text
 
 
-def markdown(seeds: list[Figures], changed: str) -> str:
+def markdown(seeds: list[Figures], headline: str) -> str:
     """A seed's rows share its test scenes, so their differences vary less than their figures."""
     rows = list(seeds[0])
     first = rows[0]
-    lines = [["", *seeds[0][first], f"Change in {changed}"]]
-    lines.append(["---"] * len(lines[0]))
+    columns = list(seeds[0][first])
+    header = ["", *columns, f"Change in {headline}"]
+    lines = [header, ["---"] * len(header)]
     for row in rows:
-        cells = [spread([seed[row][column] for seed in seeds]) for column in seeds[0][row]]
-        change = spread([seed[row][changed] - seed[first][changed] for seed in seeds], "+")
-        lines.append([row, *cells, change if row != first else ""])
+        cells = [row]
+        for column in columns:
+            cells.append(mean_and_std([seed[row][column] for seed in seeds]))
+        changes = [seed[row][headline] - seed[first][headline] for seed in seeds]
+        cells.append("" if row == first else mean_and_std(changes, "+"))
+        lines.append(cells)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:
     typed = parse(__doc__, AblateFlags, OutputConfig)
     flags = override(AblateFlags(), typed)
-    table = TABLES[flags.table]._replace(steps=flags.steps or TABLES[flags.table].steps)
-    if flags.steps and not table.stages:
-        raise UserError(f"the {flags.table} table trains nothing; leave --steps out")
-    name, outputs = f"ablate-{flags.table}", ["runs", "table.json", "table.md"]
+    table = TABLES[flags.table]
+    if flags.steps:
+        if not table.stages:
+            raise UserError(f"the {flags.table} table trains nothing; leave --steps out")
+        table = table._replace(steps=flags.steps)
+    output = override(OutputConfig(), typed)
     settings = {"table": table, "seeds": flags.seeds}
-    with open_run(override(OutputConfig(), typed), name, settings, outputs) as out:
+    outputs = ["runs", "table.json", "table.md"]
+    with open_run(output, f"ablate-{flags.table}", settings, outputs) as out:
+        run_seed = partial(one_seed, table, out, flags.jobs)
         with ThreadPool(flags.jobs) as pool:
-            seeds = pool.map(partial(one_seed, table, out, flags.jobs), range(flags.seeds), 1)
+            seeds = pool.map(run_seed, range(flags.seeds), chunksize=1)
         write_json(out / "table.json", seeds)
         text = markdown(seeds, table.headline)
         with atomic(out / "table.md") as file:

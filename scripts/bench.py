@@ -29,7 +29,8 @@ ROWS = {
 
 def main() -> None:
     typed = parse(__doc__, BenchFlags, OutputConfig, DeviceConfig)
-    flags, results = override(BenchFlags(), typed), {}
+    flags = override(BenchFlags(), typed)
+    results = {}
     with (
         start(override(DeviceConfig(), typed)) as runtime,
         open_run(override(OutputConfig(), typed), "bench", vars(flags), ["bench.json"]) as out,

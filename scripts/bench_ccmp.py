@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from common.files import cached
 from common.masks import nearest
-from common.runtime import Runtime
+from common.runtime import Batch, Runtime
 from data import PairConfig, Pairs
 from formats import rle
 from formats.annotations import Take
@@ -37,17 +38,19 @@ def paper_model(flags: BenchFlags, runtime: Runtime) -> CCMP:
     torch.manual_seed(0)
     with runtime.device:
         model = CCMP(ModelConfig(), ViT(ViTConfig()), ConvNeXt(ConvNeXtConfig()))
-    for block in model.backbone.blocks if flags.compile else ():
-        block.compile()
+    if flags.compile:
+        for block in model.backbone.blocks:
+            block.compile()
     return model
 
 
 def random_inputs(
     pairs: int, queries: int, size: int, runtime: Runtime
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Sources (pairs, 3, size, size), queries (queries, 1, size, size), and targets."""
     source, target = torch.rand(2, pairs, 3, size, size, device=runtime.device)
     blobs = (torch.rand(queries, 1, 8, 8, device=runtime.device) > 0.8).float()
-    return source, torch.nn.functional.interpolate(blobs, size), target
+    return source, F.interpolate(blobs, size), target
 
 
 def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -75,11 +78,12 @@ def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
     def ours(cfg: TTTConfig) -> Tensor:
         return predict_with_ttt(model, model.pair(source, target), query, cfg, runtime).logits
 
+    untuned = ours(TTTConfig(ttt_steps=0))
+
     def change(adapt: Callable[[TTTConfig], Tensor]) -> Tensor:  # so that doing nothing disagrees
         return torch.cat([adapt(cfg) for cfg in settings]) - untuned
 
-    untuned = ours(TTTConfig(ttt_steps=0))
-    return Row(lambda: change(published), lambda: change(ours))
+    return Row(baseline=partial(change, published), ours=partial(change, ours))
 
 
 def infer_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -92,9 +96,10 @@ def infer_row(flags: BenchFlags, runtime: Runtime) -> Row:
         with runtime.autocast():
             return model(model.pair(source, target), some).logits
 
-    return Row(
-        lambda: torch.cat([predict(query) for query in queries.split(1)]), lambda: predict(queries)
-    )
+    def one_by_one() -> Tensor:
+        return torch.cat([predict(query) for query in queries.split(1)])
+
+    return Row(baseline=one_by_one, ours=partial(predict, queries))
 
 
 def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -110,10 +115,14 @@ def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
         "mask": query * 255,
     }
 
+    def rows_of_batch(start: int, count: int) -> Batch:
+        return {key: value[start : start + count] for key, value in batch.items()}
+
     def update(micro_batch: int, recompute: bool) -> Tensor:
-        model.backbone.recompute = model.extractor.recompute = recompute
+        model.backbone.recompute = recompute
+        model.extractor.recompute = recompute
         starts = range(0, flags.batch, micro_batch)
-        parts = ({key: value[i : i + micro_batch] for key, value in batch.items()} for i in starts)
+        parts = (rows_of_batch(start, micro_batch) for start in starts)
         accumulate(objective, parts, len(starts), 1 / flags.batch, runtime)
         gradient = model.projector.weight.grad
         assert gradient is not None
@@ -122,7 +131,7 @@ def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
 
     ours = partial(update, flags.micro_batch or pairs_at_once(runtime), flags.recompute)
     ours()  # makes Adam's moments. Memory grows again in the next update, which is the warm-up
-    return Row(partial(update, 2, False), ours)
+    return Row(baseline=partial(update, micro_batch=2, recompute=False), ours=ours)
 
 
 def loader_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -130,7 +139,8 @@ def loader_row(flags: BenchFlags, runtime: Runtime) -> Row:
 
     The baseline seeks and decodes each frame that it draws.
     """
-    shot, labelled = make_world(0, 0).shoot(0), np.arange(15, 120, 30)  # in the middle of a GOP
+    shot = make_world(0, 0).shoot(0)  # each view's photo and object ids
+    labelled = np.arange(15, 120, 30)  # each halfway between two keyframes
 
     def film(folder: Path) -> None:
         for camera, (view, height, width) in CAMERAS.items():
@@ -143,7 +153,8 @@ def loader_row(flags: BenchFlags, runtime: Runtime) -> Row:
         code = rle.encode(nearest(shot[view][1] > 0, height, width))
         return Track(labelled, labelled, lambda frame: rle.decode(code))
 
-    take = Take("", "", {"things": {camera: track(*size) for camera, size in CAMERAS.items()}})
+    tracks = {camera: track(*view_and_size) for camera, view_and_size in CAMERAS.items()}
+    take = Take("", "", {"things": tracks})
     folder = cached("bench/4k", film)
     stored = {camera: ExtractedFrames(folder / f"{camera}.mp4", take, camera) for camera in CAMERAS}
 
@@ -152,4 +163,5 @@ def loader_row(flags: BenchFlags, runtime: Runtime) -> Row:
         return torch.stack([pairs[i]["target"] for i in range(flags.batch)]).float()
 
     seeking = {camera: frames.decode for camera, frames in stored.items()}
-    return Row(partial(draw, seeking), partial(draw, stored), tolerance=0.03)  # the JPEG's loss
+    jpeg_loss = 0.03
+    return Row(baseline=partial(draw, seeking), ours=partial(draw, stored), tolerance=jpeg_loss)

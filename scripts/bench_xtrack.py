@@ -41,24 +41,30 @@ def paper_model(flags: BenchFlags, runtime: Runtime) -> tuple[XTrack, Batch]:
         vae = WanVAE(VAEConfig()).requires_grad_(False)
         model = XTrack(cfg, transformer, vae)
     torch.nn.init.normal_(model.dit.head.weight, std=0.02)
-    for block in model.dit.blocks if flags.compile else ():
-        block.compile()
-    scenes, every_loss = rendered("demo videos").scenes, replace(AS_AT_INFERENCE, second_pass=1)
+    if flags.compile:
+        for block in model.dit.blocks:
+            block.compile()
+    scenes = rendered("demo videos").scenes
+    every_loss = replace(AS_AT_INFERENCE, second_pass=1)
     example = Clips([scenes], every_loss, model.cfg, model.token, 0)[0]
     return model, {key: value[None].to(runtime.device) for key, value in example.items()}
 
 
 def small_jf(sampler: SamplerConfig, runtime: Runtime) -> float:
     """The shipped model's J&F on one rendered clip, from ego to exo."""
-    tracker, [scene] = XTracker(XTrackerConfig(), sampler, runtime), rendered("demo videos").scenes
-    frames, tracks = np.arange(13), scene.tracks["1"]
-    source, target = (
-        Masklet(tracker.footage(c, scene.views[c], frames), range(13)) for c in ("ego", "exo")
-    )
+    tracker = XTracker(XTrackerConfig(), sampler, runtime)
+    scene = rendered("demo videos").scenes[0]
+    tracks = scene.tracks["1"]
+    frames = np.arange(13)
+    source = Masklet(tracker.footage("ego", scene.views["ego"], frames), range(13))
+    target = Masklet(tracker.footage("exo", scene.views["exo"], frames), range(13))
     tracker("xtrack", source, target, 0, tracks["ego"].mask(0))
-    return (
-        float(np.mean([s.j + s.f for s in score_masklet(scene, tracks["exo"], target, frames)])) / 2
-    )
+    scores = score_masklet(scene, tracks["exo"], target, frames)
+    return float(np.mean([score.jf for score in scores]))
+
+
+def dit_passes(steps: int, guided: bool) -> int:
+    return 2 * steps if guided else steps
 
 
 def xtrack_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -70,25 +76,38 @@ def xtrack_row(flags: BenchFlags, runtime: Runtime) -> Row:
         with runtime.autocast():
             return sample(model, batch["video"], batch["split"], Prompt.of(batch), sampler)
 
-    def scale_up(timed: float, ours: float) -> float:
+    default = SamplerConfig()
+
+    def scale_up(baseline_seconds: float, our_seconds: float) -> float:
         """Both sides ran the VAE once, so their difference is the DiT's passes alone."""
-        own = SamplerConfig().steps * (1 if SamplerConfig().guidance == 1 else 2)
-        return ours + (timed - ours) / (2 * TIMED_STEPS - own) * (2 * PAPER_SAMPLER.steps - own)
+        our_passes = dit_passes(default.steps, guided=default.guidance != 1)
+        timed_passes = dit_passes(TIMED_STEPS, guided=True)
+        paper_passes = dit_passes(PAPER_SAMPLER.steps, guided=True)
+        seconds_a_pass = (baseline_seconds - our_seconds) / (timed_passes - our_passes)
+        return our_seconds + seconds_a_pass * (paper_passes - our_passes)
 
     def judge() -> dict[str, float]:
-        ours, theirs = small_jf(SamplerConfig(), runtime), small_jf(PAPER_SAMPLER, runtime)
+        ours = small_jf(default, runtime)
+        theirs = small_jf(PAPER_SAMPLER, runtime)
         if ours < theirs - 0.05:
             raise UserError(f"xtrack: the small model's J&F is {ours:.2f} against {theirs:.2f}")
         return {"baseline_small_jf": theirs, "ours_small_jf": ours}
 
     guided = SamplerConfig(TIMED_STEPS, PAPER_SAMPLER.guidance)
-    return Row(partial(predict, guided), partial(predict, SamplerConfig()), None, scale_up, judge)
+    return Row(
+        baseline=partial(predict, guided),
+        ours=partial(predict, default),
+        scale_up=scale_up,
+        judge=judge,
+    )
 
 
 def explicit_attention_mass(q: Tensor, k: Tensor, asked: dit.AttentionRows) -> Tensor:
-    """Eq. 3 and 6 as they are printed."""
-    A = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
-    return (A @ asked.weights[:, None, :, None].to(A))[..., 0].float().mean(1).gather(1, asked.rows)
+    """Eq. 3 and 6 as they are printed. q, k: (B, heads, N, D). Returns a mass for each row."""
+    A = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)  # (B, heads, N, N)
+    weights = asked.weights[:, None, :, None].to(A)  # (B, 1, N, 1)
+    mass = (A @ weights)[..., 0].float().mean(1)  # (B, N), the mean over heads
+    return mass.gather(1, asked.rows)
 
 
 def xtrack_train_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -105,18 +124,23 @@ def xtrack_train_row(flags: BenchFlags, runtime: Runtime) -> Row:
         assert gradient is not None
         return gradient
 
-    return Row(patch.object(dit, "attention_mass", explicit_attention_mass)(ours), ours)
+    def with_attention_matrices() -> Tensor:
+        with patch.object(dit, "attention_mass", explicit_attention_mass):
+            return ours()
+
+    return Row(baseline=with_attention_matrices, ours=ours)
 
 
 def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """Three objects through one chunk both ways, against a run of SAM 2 for each of the six."""
-    cfg = override(
-        CurateConfig(), CURATE_PRESETS["paper" if runtime.device.type == "cuda" else "small"]
-    )
+    preset = "paper" if runtime.device.type == "cuda" else "small"
+    cfg = override(CurateConfig(), CURATE_PRESETS[preset])
     sam = VideoSam(cfg.sam, runtime.device, cfg.memories, cfg.size)
-    [scene] = rendered("demo videos").scenes
-    ends, frames = (0, 12), range(1, 12)
-    tracks = [t["exo"] for t in scene.tracks.values() if all(map(t["exo"].shows, ends))][:3]
+    scene = rendered("demo videos").scenes[0]
+    first, last = 0, 12
+    frames = range(first + 1, last)
+    in_exo = [cameras["exo"] for cameras in scene.tracks.values()]
+    tracks = [track for track in in_exo if track.shows(first) and track.shows(last)][:3]
 
     def footage() -> SamFootage:
         return SamFootage("exo", scene.views["exo"], np.zeros(0), sam)
@@ -125,13 +149,16 @@ def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     def propagate(shared: SamFootage | None) -> Tensor:
         passes = []
         for track in tracks:
-            anchors = [Anchor(frame, track.mask(frame)) for frame in ends]
+            start = Anchor(first, track.mask(first))
+            end = Anchor(last, track.mask(last))
             with runtime.autocast():
                 if shared:
-                    passes += both_ways(shared, [*anchors], frames)
+                    forward, backward = both_ways(shared, [start, end], frames)
                 else:
-                    passes.append(both_ways(footage(), [anchors[0], None], frames)[0])
-                    passes.append(both_ways(footage(), [None, anchors[1]], frames)[1])
-        return torch.from_numpy(np.array([p[i] for p in passes for i in frames])).float()
+                    forward, _ = both_ways(footage(), [start, None], frames)
+                    _, backward = both_ways(footage(), [None, end], frames)
+            passes += [forward, backward]
+        masks = [masklet[frame] for masklet in passes for frame in frames]
+        return torch.from_numpy(np.array(masks)).float()
 
-    return Row(lambda: propagate(None), lambda: propagate(footage()))
+    return Row(baseline=lambda: propagate(None), ours=lambda: propagate(footage()))

@@ -16,8 +16,10 @@ PACKAGE = "crossview"
 def prefixed(source: str, names: set[str]) -> str:
     """names: our own top-level modules and packages."""
     ours = "|".join(sorted(names))
-    source = re.sub(rf"(?m)^( *from) ((?:{ours})(?:\.\w+)* import )", rf"\1 {PACKAGE}.\2", source)
-    return re.sub(rf"(?m)^( *)(import (?:{ours})(?: as \w+)?)$", rf"\1from {PACKAGE} \2", source)
+    from_import = rf"(?m)^( *from) ((?:{ours})(?:\.\w+)* import )"  # from formats.rle import RLE
+    plain_import = rf"(?m)^( *)(import (?:{ours})(?: as \w+)?)$"  # import dit
+    source = re.sub(from_import, rf"\1 {PACKAGE}.\2", source)
+    return re.sub(plain_import, rf"\1from {PACKAGE} \2", source)
 
 
 class PrefixImports(build_py):

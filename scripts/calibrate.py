@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from common.files import write_json
 from common.flags import flag, override, parse
 from common.masks import jaccard
 from common.runs import OutputConfig, open_run
-from common.runtime import DeviceConfig, start
+from common.runtime import DeviceConfig, Runtime, start
 from curate import (
     CURATE_PRESETS,
     CurateConfig,
@@ -34,11 +34,11 @@ from curate import (
     to_line,
 )
 from formats.folders import read_folders
-from formats.record import Scene, Track, is_ego
+from formats.record import Scene, Split, Track, is_ego
 from formats.rle import RLE
 from scoring.progress import Jobs, work_through
 
-Trial = tuple[list[Evidence], list[list[float]]]  # a chunk, and each frame's two true IoUs
+FORWARD = 0  # of the two candidates
 
 
 @dataclass(frozen=True)
@@ -51,46 +51,85 @@ class CalibrateFlags:
     preset: Literal["small", "paper"] = flag("small", "which networks and thresholds")
 
 
-def sparse(scene: Scene, flags: CalibrateFlags) -> Scene:
-    def anchors(track: Track) -> Track:
-        kept = np.union1d(track.known[track.known % flags.every == 0], track.known[-1:])
-        return replace(track, visible=np.intersect1d(track.visible, kept), known=kept)
+class Trial(NamedTuple):
+    """One chunk, with an entry for each of its frames."""
 
-    chosen = list(scene.tracks.items())[: flags.objects]
-    return replace(scene, tracks={n: {c: anchors(t) for c, t in ts.items()} for n, ts in chosen})
+    evidence: list[Evidence]
+    ious: list[list[float]]  # of the forward and the backward candidate with the truth
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> "Trial":
+        frames, ious = row
+        evidence = [
+            Evidence(agreement, tuple(geometric), tuple(semantic))
+            for agreement, geometric, semantic in frames
+        ]
+        return cls(evidence, ious)
+
+
+def anchors_only(scene: Scene, flags: CalibrateFlags) -> Scene:
+    """The scene as curation is given it, without the labels between its anchors."""
+
+    def thinned(track: Track) -> Track:
+        regular = track.known[track.known % flags.every == 0]
+        anchors = np.union1d(regular, track.known[-1:])
+        return replace(track, visible=np.intersect1d(track.visible, anchors), known=anchors)
+
+    tracks = {}
+    for name in list(scene.tracks)[: flags.objects]:
+        tracks[name] = {camera: thinned(track) for camera, track in scene.tracks[name].items()}
+    return replace(scene, tracks=tracks)
+
+
+def count_trials(scene: Scene, flags: CalibrateFlags) -> int:
+    return count_chunks([anchors_only(scene, flags)], flags.every)
 
 
 def try_scene(propagator: Propagator, scene: Scene, flags: CalibrateFlags) -> list[Trial]:
-    hidden, trials = sparse(scene, flags), []
-    seen: dict[tuple[str, str], dict[int, RLE]] = {}
+    sparse = anchors_only(scene, flags)
+    trials = []
+    exo_masks: dict[tuple[str, str], dict[int, RLE]] = {}  # by camera and object, then by frame
     for camera in exo_first(scene):
-        chunks = list_chunks(hidden, camera, flags.every)
-        exo: ExoMasks = {key: masks.get for key, masks in seen.items()}
-        for chunk, passes, evidence in propagator.examine(hidden, camera, chunks, exo):
+        chunks = list_chunks(sparse, camera, flags.every)
+        exo: ExoMasks = {key: masks.get for key, masks in exo_masks.items()}
+        for chunk, passes, evidence in propagator.examine(sparse, camera, chunks, exo):
             truth = scene.tracks[chunk.object][camera]
-            if not all(map(truth.knows, chunk.frames)):
-                raise UserError(f"{scene.name} lacks masks on some frames; label them all")
-            masks = (truth.mask(frame) for frame in chunk.frames)
-            ious = [
-                [jaccard(m, p[i]) for p in passes] for i, m in zip(chunk.frames, masks, strict=True)
-            ]
-            trials.append((evidence, ious))
+            ious = []
+            for frame in chunk.frames:
+                if not truth.knows(frame):
+                    raise UserError(f"{scene.name} lacks masks on some frames; label them all")
+                true_mask = truth.mask(frame)
+                ious.append([jaccard(true_mask, masklet[frame]) for masklet in passes])
+            trials.append(Trial(evidence, ious))
             if not is_ego(camera):
                 line = to_line(chunk, passes, evidence, propagator.checks)
-                seen.setdefault((camera, chunk.object), {}).update(line.masks())
+                exo_masks.setdefault((camera, chunk.object), {}).update(line.masks())
     return trials
 
 
+def kept_ious(trial: Trial, checks: VerifyConfig | None) -> list[float]:
+    """Of the labels that these checks keep. Without checks: of the forward pass as it is."""
+    if checks is None:
+        return [ious[FORWARD] for ious in trial.ious]
+    kept = []
+    for ious, (_, chosen) in zip(trial.ious, decide(trial.evidence, checks), strict=True):
+        if chosen is not None:
+            kept.append(ious[chosen])
+    return kept
+
+
+def count_labels(trials: list[Trial]) -> int:
+    return sum(len(trial.evidence) for trial in trials)
+
+
 def outcome(trials: list[Trial], checks: VerifyConfig | None) -> dict[str, float]:
-    """Without checks: the forward pass as it is."""
-    kept = [
-        ious[i][chosen]
-        for chunk, ious in trials
-        for i, (_, chosen) in enumerate(decide(chunk, checks) if checks else [("", 0)] * len(chunk))
-        if chosen is not None
-    ]
-    share, scores = len(kept) / sum(len(chunk) for chunk, _ in trials), np.array(kept or [np.nan])
-    return {"kept": share, "wrong": float(np.mean(scores < 0.5)), "j": float(scores.mean())}
+    kept = [iou for trial in trials for iou in kept_ious(trial, checks)]
+    ious = np.array(kept or [np.nan])
+    return {
+        "kept": len(kept) / count_labels(trials),
+        "wrong": float(np.mean(ious < 0.5)),
+        "j": float(ious.mean()),
+    }
 
 
 def variants(checks: VerifyConfig) -> Iterator[tuple[str, VerifyConfig | None]]:
@@ -99,61 +138,53 @@ def variants(checks: VerifyConfig) -> Iterator[tuple[str, VerifyConfig | None]]:
     yield "no geometric check", replace(checks, geometric=False)
     yield "no semantic check", replace(checks, semantic=False)
     yield "neither: agreement alone", replace(checks, geometric=False, semantic=False)
-    for bar in (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7):
-        yield f"--geometric-above {bar}", replace(checks, geometric_above=bar)
-    for bar in (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9):
-        yield f"--semantic-above {bar}", replace(checks, semantic_above=bar)
+    for threshold in (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7):
+        yield f"--geometric-above {threshold}", replace(checks, geometric_above=threshold)
+    for threshold in (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9):
+        yield f"--semantic-above {threshold}", replace(checks, semantic_above=threshold)
+
+
+def calibrate(
+    propagator: Propagator, split: Split, flags: CalibrateFlags, out: Path, runtime: Runtime
+) -> None:
+    def jobs(scene: Scene) -> Jobs:
+        return [("", partial(try_scene, propagator, scene, flags))]
+
+    count = partial(count_trials, flags=flags)
+    rows, _ = work_through(split, jobs, count, out / "progress", runtime)
+    if runtime.is_main:
+        trials = [Trial.from_json(row) for row in rows]
+        results = {name: outcome(trials, checks) for name, checks in variants(propagator.checks)}
+        print(f"{count_labels(trials)} labels{'kept':>21}   wrong       J")
+        for name, row in results.items():
+            print(f"{name:26}{row['kept']:8.1%}{row['wrong']:8.1%}{row['j']:8.3f}")
+        write_json(out / "calibration.json", results)
 
 
 def main() -> None:
     unused = "longest", "geometric", "semantic"  # --every and the rows of the table set these
-    typed = parse(
-        __doc__,
-        CalibrateFlags,
-        CurateConfig,
-        VerifyConfig,
-        OutputConfig,
-        DeviceConfig,
-        without=unused,
-    )
-    flags, output = override(CalibrateFlags(), typed), override(OutputConfig(), typed)
-    layers = CURATE_PRESETS[flags.preset], typed
-    cfg, checks = override(CurateConfig(), *layers), override(VerifyConfig(), *layers)
+    configs = CalibrateFlags, CurateConfig, VerifyConfig, OutputConfig, DeviceConfig
+    typed = parse(__doc__, *configs, without=unused)
+    flags = override(CalibrateFlags(), typed)
+    output = override(OutputConfig(), typed)
+    preset = CURATE_PRESETS[flags.preset]
+    cfg = override(CurateConfig(), preset, typed)
+    checks = override(VerifyConfig(), preset, typed)
     if not flags.data:
         raise UserError(
             "give --data: videos with a mask on every frame, as `crossview scenes` writes"
         )
     split = read_folders(flags.data)
-
-    def count(scene: Scene) -> int:
-        return count_chunks([sparse(scene, flags)], flags.every)
-
-    if not any(map(count, split.scenes)):
+    if not any(count_trials(scene, flags) for scene in split.scenes):
         raise UserError(
             f"{flags.data} has no two anchors {flags.every} frames apart; lower --every"
         )
     with start(override(DeviceConfig(), typed)) as runtime:
-        propagator, settings = (
-            Propagator(cfg, checks, runtime),
-            vars(flags) | vars(cfg) | vars(checks),
-        )
+        propagator = Propagator(cfg, checks, runtime)
+        settings = vars(flags) | vars(cfg) | vars(checks)
         outputs = ["calibration.json", "progress"]
         with open_run(output, "calibrate", settings, outputs, [flags.data], runtime) as out:
-
-            def jobs(scene: Scene) -> Jobs:
-                return [("", partial(try_scene, propagator, scene, flags))]
-
-            rows, _ = work_through(split, jobs, count, out / "progress", runtime)
-            trials = [
-                ([Evidence(a, tuple(g), tuple(s)) for a, g, s in chunk], ious)
-                for chunk, ious in rows
-            ]
-            results = {name: outcome(trials, variant) for name, variant in variants(checks)}
-            runtime.print0(f"{sum(len(c) for c, _ in trials)} labels{'kept':>21}   wrong       J")
-            for name, row in results.items():
-                runtime.print0(f"{name:26}{row['kept']:8.1%}{row['wrong']:8.1%}{row['j']:8.3f}")
-            if runtime.is_main:
-                write_json(out / "calibration.json", results)
+            calibrate(propagator, split, flags, out, runtime)
 
 
 if __name__ == "__main__":

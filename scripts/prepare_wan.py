@@ -22,7 +22,8 @@ from pretrained.wan import embed_empty_prompt, load_vae
 from training.checkpoint import write_tensors
 
 DIAMETERS = (4, 8, 16, 32, 64)  # pixels, on a canvas that is 448 high in the paper
-SIDE, FRAMES = 96, 5
+SIDE = 96
+FRAMES = 5
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,23 @@ class PrepareWanFlags:
 
 def moving_disc(diameter: int) -> Tensor:
     """(T, H, W) bool. It moves two pixels a frame, and is on no line of the latent grid."""
-    t, y, x = torch.meshgrid(*map(torch.arange, (FRAMES, SIDE, SIDE)), indexing="ij")
+    pixels = torch.arange(SIDE)
+    t, y, x = torch.meshgrid(torch.arange(FRAMES), pixels, pixels, indexing="ij")
     return torch.hypot(x - 43.3 - 2 * t, y - 45.6) < diameter / 2
 
 
 @torch.no_grad()
 def round_trip(codec: Codec, masks: Tensor) -> float:
     """The IoU with which masks (T, H, W) come back."""
-    video = masks.expand(1, 3, -1, -1, -1) * 2.0 - 1
-    back = codec.decode(codec.encode(video))[0].mean(0) > 0
+    video = masks.expand(1, 3, -1, -1, -1) * 2.0 - 1  # (1, 3, T, H, W) in [-1, 1]
+    back = codec.decode(codec.encode(video))[0].mean(0) > 0  # (T, H, W)
     return jaccard(masks.cpu().numpy(), back.cpu().numpy())
 
 
 def main() -> None:
     typed = parse(__doc__, PrepareWanFlags, OutputConfig, DeviceConfig)
-    flags, outputs = override(PrepareWanFlags(), typed), ["round-trip.json", "prompt.safetensors"]
+    flags = override(PrepareWanFlags(), typed)
+    outputs = ["round-trip.json", "prompt.safetensors"]
     name = "prepare-wan" if flags.embed else "check-wan"
     with start(override(DeviceConfig(), typed)) as runtime:
         vae = load_vae(flags.base).to(runtime.device)

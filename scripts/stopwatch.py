@@ -18,14 +18,15 @@ from common.errors import UserError
 from common.flags import flag
 from common.runtime import Runtime
 
+CLEAR_REFS = Path("/proc/self/clear_refs")
+RowName = Literal["ttt", "infer", "train", "xtrack", "xtrack-train", "curate", "loader"]
+
 
 @dataclass(frozen=True)
 class BenchFlags:
     """What to time"""
 
-    only: tuple[
-        Literal["ttt", "infer", "train", "xtrack", "xtrack-train", "curate", "loader"], ...
-    ] = flag((), "a row; repeatable (default: all)")
+    only: tuple[RowName, ...] = flag((), "a row; repeatable (default: all)")
     size: int | None = flag(
         None, "a multiple of 16 (default: 512, or XTrack's 448)", least=32, most=2048
     )
@@ -56,37 +57,46 @@ def clean_slate() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def peak_gigabytes(runtime: Runtime) -> float | None:
-    """Since the last call: allocated on a GPU, or else resident, which only Linux can restart."""
+def reset_peak_memory(runtime: Runtime) -> None:
     if runtime.device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated() / 1e9
         torch.cuda.reset_peak_memory_stats()
-        return peak
-    if not Path("/proc/self/clear_refs").exists():
+    elif CLEAR_REFS.exists():
+        CLEAR_REFS.write_text("5")  # see proc(5)
+
+
+def peak_gigabytes(runtime: Runtime) -> float | None:
+    """Since the last reset: allocated on a GPU, or else resident, which only Linux can reset."""
+    if runtime.device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    if not CLEAR_REFS.exists():
         return None
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1e6
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak
+    status = Path("/proc/self/status").read_text()
+    kilobytes = int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+    return kilobytes / 1e6
 
 
-def measure(
-    work: Callable[[], Tensor], repeats: int, runtime: Runtime
-) -> tuple[Tensor, float, float | None]:
-    """After one run to warm up: the result, the fewest seconds, and the peak gigabytes."""
+class Measurement(NamedTuple):
+    result: Tensor
+    seconds: float  # of the fastest run, after one to warm up
+    gigabytes: float | None  # at the peak
+
+
+def measure(work: Callable[[], Tensor], repeats: int, runtime: Runtime) -> Measurement:
     seconds = []
-    peak_gigabytes(runtime)
+    reset_peak_memory(runtime)
     for _ in range(1 + repeats):
         began = time.perf_counter()
         result = work().cpu()  # waits for the device
         seconds.append(time.perf_counter() - began)
-    return result, min(seconds[1:]), peak_gigabytes(runtime)
+    return Measurement(result, min(seconds[1:]), peak_gigabytes(runtime))
 
 
 def matrix_rate(runtime: Runtime) -> float:
     """FLOPs a second in one large product: as fast as this device gets."""
     side = 8192 if runtime.device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=runtime.device, dtype=runtime.dtype)
-    return 2 * side**3 / measure(lambda: (matrix @ matrix)[0], 10, runtime)[1]
+    product = measure(lambda: (matrix @ matrix)[0], 10, runtime)
+    return 2 * side**3 / product.seconds
 
 
 def count_flops(work: Callable[[], Tensor]) -> int:
@@ -111,22 +121,32 @@ def agreement(
     if row.judge:
         return row.judge()
     difference = ((ours - theirs).norm() / theirs.norm()).item()
-    if not difference < (row.tolerance or (1e-3 if runtime.dtype == torch.float32 else 5e-2)):
+    rounding = 1e-3 if runtime.dtype == torch.float32 else 5e-2
+    tolerance = row.tolerance or rounding
+    if not difference < tolerance:  # NaN fails too
         raise UserError(f"{name}: our result differs from the baseline's by {difference:.1%}")
     return {"difference": difference}
 
 
 def compare(name: str, row: Row, repeats: int, runtime: Runtime) -> dict[str, Any]:
-    ours, ours_s, ours_gb = measure(row.ours, repeats, runtime)
+    ours = measure(row.ours, repeats, runtime)
     with torch.compiler.set_stance("force_eager"):
         flops = count_flops(row.ours)
-        figures = {"ours_s": ours_s, "ours_gb": ours_gb, "ours_tflop": flops / 1e12}
-        figures["share_of_matrix_rate"] = flops / ours_s / matrix_rate(runtime)
+        figures: dict[str, Any] = {
+            "ours_s": ours.seconds,
+            "ours_gb": ours.gigabytes,
+            "ours_tflop": flops / 1e12,
+            "share_of_matrix_rate": flops / ours.seconds / matrix_rate(runtime),
+        }
         try:
-            theirs, baseline_s, baseline_gb = measure(row.baseline, repeats, runtime)
+            baseline = measure(row.baseline, repeats, runtime)
         except torch.OutOfMemoryError:
             return figures | {"baseline_s": None, "ratio": None, "baseline_out_of_memory": True}
+    baseline_seconds = baseline.seconds
     if row.scale_up:
-        baseline_s, figures["baseline_scaled_up"] = row.scale_up(baseline_s, ours_s), True
-    figures |= {"baseline_s": baseline_s, "baseline_gb": baseline_gb, "ratio": baseline_s / ours_s}
-    return figures | agreement(name, row, ours, theirs, runtime)
+        baseline_seconds = row.scale_up(baseline.seconds, ours.seconds)
+        figures["baseline_scaled_up"] = True
+    figures["baseline_s"] = baseline_seconds
+    figures["baseline_gb"] = baseline.gigabytes
+    figures["ratio"] = baseline_seconds / ours.seconds
+    return figures | agreement(name, row, ours.result, baseline.result, runtime)

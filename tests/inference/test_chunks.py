@@ -1,6 +1,8 @@
 """Videos of any length, with a stand-in network that marks whatever has the query's brightness."""
 
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,10 +30,9 @@ def picture(frame, width, shown=True):
 @pytest.fixture
 def tracker(monkeypatch):
     tracker = XTracker(XTrackerConfig(), SamplerConfig(), Runtime())
-    tracker.model.cfg = type(tracker.model.cfg)(
-        **vars(tracker.model.cfg) | {"frames": 29, "size": 40, "crop": 0}
-    )
-    tracker.calls, tracker.model.token = [], 4
+    tracker.model.cfg = replace(tracker.model.cfg, frames=29, size=40, crop=0)
+    tracker.model.token = 4
+    tracker.calls = []
 
     def sample(model, video, split, prompt, sampler):
         tracker.calls.append((video.shape[2], int(split)))
@@ -43,13 +44,16 @@ def tracker(monkeypatch):
 
 
 def follow(tracker, lengths, frame=0, hidden=((), ()), rates=(1, 1)):
-    masklets, written = [], []
-    for view, width in enumerate((40, 72)):
-        read = lambda i, width=width, view=view: picture(i, width, i not in hidden[view])  # noqa: E731
+    written = []
+
+    def masklet(view, width):
+        def read(i):
+            return picture(i, width, shown=i not in hidden[view])
+
         footage = Footage("", read, np.arange(lengths[view]) / rates[view])
-        masklets.append(
-            Masklet(footage, range(lengths[view]), lambda i, _, v=view: written.append((v, i)))
-        )
+        return Masklet(footage, range(lengths[view]), lambda i, _: written.append((view, i)))
+
+    masklets = [masklet(0, 40), masklet(1, 72)]
     tracker("xtrack", *masklets, frame, picture(frame, 40)[..., 0] == 250)
     assert sorted(written) == [(view, i) for view in (0, 1) for i in range(lengths[view])]
     for m in masklets:
@@ -59,7 +63,7 @@ def follow(tracker, lengths, frame=0, hidden=((), ()), rates=(1, 1)):
 @pytest.mark.parametrize("length", [1, 2, 28, 29, 30, 600])
 def test_exactly_one_mask_a_frame_from_clips_of_bounded_length(tracker, length):
     follow(tracker, (length, length))
-    assert len(tracker.calls) == max(1, -(-(length - 1) // 28))
+    assert len(tracker.calls) == max(1, math.ceil((length - 1) / 28))
     assert all(frames % 4 == 1 and frames <= 29 for frames, _ in tracker.calls)
 
 

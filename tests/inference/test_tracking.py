@@ -32,8 +32,13 @@ class Scripted(Footage):
     """Like SAM 2, it falls for the look-alike when the object is gone, and then stays with it."""
 
     def __init__(self, script):
-        self.name, self.script, self.shape = "", script, A.shape
-        self.times, self.picture = np.arange(len(script), dtype=float), script.__getitem__
+        self.name = ""
+        self.script = script
+        self.shape = A.shape
+        self.times = np.arange(len(script), dtype=float)
+
+    def picture(self, frame):
+        return self.script[frame]
 
     def follow(self, start, mask, frames):
         for frame in frames:
@@ -49,7 +54,11 @@ def pick(mask, letter):
 class Gullible:
     """A matcher that is sure of the look-alike unless the object is there beside it."""
 
-    cfg, believes, ttt = MatchConfig(), Matcher.believes, {}
+    believes = Matcher.believes
+
+    def __init__(self):
+        self.cfg = MatchConfig()
+        self.ttt = {}
 
     def __call__(self, source, masks, target, *_):
         return [Match(pick(masks[0], target), float(target != "."))]
@@ -59,10 +68,17 @@ def follow(method, source, target, frame=0):
     masklets = [Masklet(Scripted(script), range(len(script))) for script in (source, target)]
     ROUTES[method](Gullible(), *masklets, frame, A)
     assert all(len(masklet.found) == len(masklet.frames) for masklet in masklets)
-    return [
-        "".join("A" if (m[i] & A).any() else "b" if m.shows(i) else "." for i in m.frames)
-        for m in masklets
-    ]
+    return [as_script(masklet) for masklet in masklets]
+
+
+def as_script(masklet):
+    script = ""
+    for i in masklet.frames:
+        if (masklet[i] & A).any():
+            script += "A"
+        else:
+            script += "b" if masklet.shows(i) else "."
+    return script
 
 
 def truth(*scripts):
@@ -163,29 +179,20 @@ def two_cameras():
                 append(clip[number])
                 write_image(Path(f"{name}/{i}.png"), clip[number])
     write_image(Path("mask.png"), box_in(4, 320, 192))
-    return [
-        "--source",
-        "a.mp4",
-        "--mask",
-        "mask.png",
-        "--frame",
-        1,
-        "--target",
-        "b",
-        "--fps",
-        20,
-        "--offset",
-        0.05,
-        "--size",
-        224,
-        "--out",
-        "out",
-    ]
+    source = "--source a.mp4 --mask mask.png --frame 1"
+    target = "--target b --fps 20 --offset 0.05"
+    return f"{source} {target} --size 224 --out out".split()
 
 
 def test_predict_writes_a_mask_for_every_frame_of_both(two_cameras, monkeypatch):
-    calls, encode = Counter(), VideoSam.encode
-    monkeypatch.setattr(VideoSam, "encode", lambda *a: calls.update([a[1].tobytes()]) or encode(*a))
+    calls = Counter()
+    encode = VideoSam.encode
+
+    def counted_encode(sam, photo):
+        calls[photo.tobytes()] += 1
+        return encode(sam, photo)
+
+    monkeypatch.setattr(VideoSam, "encode", counted_encode)
     run("predict", *two_cameras)
     for view, numbers, size in [
         ("source", (0, 4, 8), (320, 192)),
@@ -221,22 +228,8 @@ def test_an_interrupted_prediction_keeps_its_masks(two_cameras, monkeypatch):
 
 def test_one_command_compares_the_methods(videos, capsys):
     methods = [word for method in ROUTES for word in ("--method", method)]
-    run(
-        "evaluate",
-        "--data",
-        videos / "scene-1-0000",
-        *methods,
-        "--objects",
-        1,
-        "--size",
-        224,
-        "--no-refine",
-        "--sequence",
-        2,
-        "--out",
-        "out",
-        "--save-masks",
-    )
+    flags = ["--objects", 1, "--size", 224, "--no-refine", "--sequence", 2, "--save-masks"]
+    run("evaluate", "--data", videos / "scene-1-0000", *methods, *flags, "--out", "out")
     summary = json.loads(Path("out/metrics.json").read_text())
     assert list(summary["methods"]) == list(ROUTES) and "PARTIAL" in capsys.readouterr().out
     saved = sorted(Path("out/masks/joint/scene-1-0000/ego-exo-1").iterdir())

@@ -25,7 +25,7 @@ from scripts.stopwatch import Row, agreement, clean_slate, measure
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the peak is read from /proc")
 def test_an_earlier_row_does_not_count_towards_the_peak():
     def peak():
-        return measure(lambda: torch.ones(1), 1, Runtime())[2]
+        return measure(lambda: torch.ones(1), 1, Runtime()).gigabytes
 
     clean_slate()
     alone = peak()
