@@ -71,13 +71,13 @@ class VerifyConfig:
     semantic_above: float = flag(0.75, "the cosine that it needs there", most=1)
 
 
-# 1. Bidirectional propagation.
+# 1. Bidirectional propagation. A masklet is one object's masks in some frames of one video.
 
 
 class Chunk(NamedTuple):
     """One object between two anchors."""
 
-    start: int
+    start: int  # the anchors' frames
     stop: int
     object: str
 
@@ -92,7 +92,7 @@ class Anchor(NamedTuple):
 
 
 def list_chunks(scene: Scene, camera: str, longest: int) -> list[Chunk]:
-    """In the order of time, so that objects with the same anchors meet the same features."""
+    """In the order of time, so that objects with the same anchors share SAM 2's cached features."""
     chunks = []
     for name, tracks in scene.tracks.items():
         if camera in tracks:
@@ -103,10 +103,10 @@ def list_chunks(scene: Scene, camera: str, longest: int) -> list[Chunk]:
 
 
 def prompt_frames(track: Track, chunk: Chunk) -> list[int | None]:
-    """The frames that prompt the forward and the backward pass. One without the object cannot.
+    """The anchors that start the forward and the backward pass; None for one without the object.
 
-    If neither anchor has it, it may yet pass through between them, so the nearest frame that has it
-    is used.
+    If neither has the object, it may yet pass through between them. Then one pass starts from the
+    nearest anchor that has it.
     """
     forward = chunk.start if track.shows(chunk.start) else None
     backward = chunk.stop if track.shows(chunk.stop) else None
@@ -118,7 +118,7 @@ def prompt_frames(track: Track, chunk: Chunk) -> list[int | None]:
 
 
 def propagate(footage: SamFootage, anchor: Anchor | None, frames: range, order: range) -> Masklet:
-    """One pass of SAM 2 over `frames`, with a memory of its own. Without an anchor it is empty."""
+    """One pass of SAM 2, which visits `frames` in `order`. Without an anchor it is empty."""
     masklet = Masklet(footage, frames)
     if anchor:
         masks = footage.follow(anchor.frame, anchor.mask, order)
@@ -133,7 +133,7 @@ def both_ways(footage: SamFootage, anchors: list[Anchor | None], frames: range) 
     return [forward, backward]
 
 
-# 2. Agreement between the two passes.
+# 2. Agreement between the two passes (appendix, "Unreliable Chunk Selection Details").
 
 
 def frame_agreement(forward: np.ndarray, backward: np.ndarray) -> float | None:
@@ -142,9 +142,10 @@ def frame_agreement(forward: np.ndarray, backward: np.ndarray) -> float | None:
 
 
 def unless_lost(agreements: list[float | None], passes: int) -> list[float | None]:
-    """A chunk that is empty throughout means "not visible" only if exactly one pass was prompted.
+    """The agreements, or all 0 if the object was lost. passes: how many had an anchor.
 
-    With two, the object is at both anchors, so it was lost, not hidden. With none, nobody looked.
+    A chunk that is empty throughout means "not visible" only if there was exactly one. With two,
+    the object is at both anchors, so it was lost, not hidden. With none, SAM 2 never looked.
     """
     lost = passes != 1 and all(a is None for a in agreements)
     return [0.0 if lost else a for a in agreements]
@@ -157,7 +158,7 @@ def chunk_agreement(agreements: list[float | None]) -> float:
 
 
 def unreliable_frames(agreements: list[float | None], cfg: VerifyConfig) -> list[int]:
-    """The paper's unreliable segments: the places in the chunk at which the passes disagree.
+    """The paper's unreliable segments: the indices in the chunk at which the passes disagree.
 
     The paper keeps all of a reliable chunk. We still doubt its frames that agree by less than half,
     where the candidates cannot both be right.
@@ -167,7 +168,8 @@ def unreliable_frames(agreements: list[float | None], cfg: VerifyConfig) -> list
     return [i for i, a in enumerate(agreements) if a is not None and a < needed]
 
 
-# 3. The two checks. Features are (D, h, w), and a cover is a mask's share (h, w) of each patch.
+# 3. The two checks: cross-view geometric verification, and within-view semantic verification.
+# Features are (D, h, w), and a cover is a mask's share (h, w) of each patch.
 
 
 def cover_of(mask: np.ndarray, features: Tensor) -> Tensor:
@@ -181,17 +183,19 @@ def region_feature(features: Tensor, cover: Tensor) -> Tensor:
 
 
 def geometric_score(ego: Tensor, candidate: Tensor, reference: Tensor) -> float:
-    """The mean of a region's similarity to the exo view's, and of the dense map's consistency.
+    """How well an ego candidate matches the exo mask: (similarity + spatial consistency) / 2.
 
-    The paper does not define consistency. Ours is the share of the candidate's patches that are
-    more like the reference than 95% of the picture is, so one lucky patch is not enough.
+    The paper defines neither consistency nor how the two combine. Our consistency is the share of
+    the candidate's patches that are more like the reference than 95% of those outside it are, so
+    one lucky patch is not enough.
     ego: VGGT's features. candidate: a cover. reference: (D,), the exo region's feature.
     """
     similarity = region_feature(ego, candidate) @ reference
     dense = (F.normalize(ego, dim=0) * reference[:, None, None]).sum(0)  # (h, w), cosines
     outside = dense[candidate == 0]
     background = outside.quantile(0.95) if len(outside) else -1
-    consistency = ((dense > background) * candidate).sum() / candidate.sum().clamp(min=1e-6)
+    stands_out = dense > background  # (h, w)
+    consistency = (stands_out * candidate).sum() / candidate.sum().clamp(min=1e-6)
     return float(similarity + consistency) / 2
 
 
@@ -210,14 +214,17 @@ class Evidence(NamedTuple):
     """What is known of one frame. Only an unreliable one is scored."""
 
     agreement: float | None
-    geometric: Scores = NO_SCORES  # also where the exo view is absent, or lacks the object
+    geometric: Scores = NO_SCORES  # scored only in an ego view, if an exo view shows the object
     semantic: Scores = NO_SCORES
 
 
 def best_candidate(scores: Scores, above: float) -> int | None:
-    """The one with the higher score, if that passes."""
+    """The one with the higher score, if that is above the threshold."""
     passing = [(score, i) for i, score in enumerate(scores) if score is not None and score > above]
-    return max(passing)[1] if passing else None
+    if not passing:
+        return None
+    _, best = max(passing)
+    return best
 
 
 def choose(frame: Evidence, cfg: VerifyConfig) -> int | None:
@@ -229,12 +236,13 @@ def choose(frame: Evidence, cfg: VerifyConfig) -> int | None:
             return chosen
         score = frame.semantic[chosen]
         return chosen if score is not None and score > cfg.semantic_above else None
-    # The paper's fallback: the anchors alone. Without it, nothing can tell the two apart.
+    # The paper's fallback, without an exo mask: the anchors alone choose. Where both candidates
+    # fail, it discards the whole segment; we discard only the frames that fail.
     return best_candidate(frame.semantic, cfg.semantic_above) if cfg.semantic else None
 
 
 def decide(chunk: list[Evidence], cfg: VerifyConfig) -> list[tuple[Verdict, int | None]]:
-    """Each frame's verdict and candidate."""
+    """Each frame's verdict and candidate. The paper does not say which a reliable frame keeps."""
     unreliable = unreliable_frames([frame.agreement for frame in chunk], cfg)
     decisions: list[tuple[Verdict, int | None]] = []
     for i, frame in enumerate(chunk):
@@ -253,7 +261,10 @@ ExoMasks = dict[tuple[str, str], KeptMasks]  # what is curated so far, by exo ca
 
 
 def exo_first(scene: Scene) -> list[str]:
-    """The fixed cameras are the steadier, and are the others' reference."""
+    """The fixed cameras are the steadier, and are the others' reference.
+
+    The paper trusts their propagation as it is. We curate it too, without the geometric check.
+    """
     return sorted(scene.views, key=is_ego)
 
 
@@ -267,11 +278,15 @@ def exo_reference(exo: ExoMasks, name: str, frame: int) -> tuple[str, np.ndarray
 
 
 def score_each(candidates: list[np.ndarray], score: Callable[[np.ndarray], float]) -> Scores:
-    forward, backward = [score(mask) if mask.any() else None for mask in candidates]
-    return forward, backward
+    forward, backward = candidates
+    forward_score = score(forward) if forward.any() else None
+    backward_score = score(backward) if backward.any() else None
+    return forward_score, backward_score
 
 
 class Propagator:
+    """Steps 1 to 3: runs SAM 2, VGGT and DINO to gather the evidence for `decide`."""
+
     def __init__(self, cfg: CurateConfig, checks: VerifyConfig, runtime: Runtime) -> None:
         self.cfg = cfg
         self.checks = checks
@@ -281,6 +296,7 @@ class Propagator:
         self.features = FeatureExtractor(cfg.dino, vggt, cfg.vggt_layer, runtime.device)
 
     def appearance(self, photo: np.ndarray, mask: np.ndarray) -> Tensor:
+        """DINO's region feature (D,) of a mask, from a crop round it, for the semantic check."""
         features, mask_in_crop = self.features.around(photo, mask)
         return region_feature(features, cover_of(mask_in_crop, features))
 
@@ -290,9 +306,11 @@ class Propagator:
         """Each chunk of one camera, with its two passes and the evidence on each frame."""
         read = scene.views[camera]
         longest = max((len(chunk.frames) for chunk in chunks), default=0)
-        footage = SamFootage(camera, read, np.zeros(0), self.sam, kept=2 * longest + READ_BACK)
+        no_times = np.zeros(0)  # the cameras are in step, so frames need no clock
+        cached_frames = 2 * longest + READ_BACK  # so that the two passes share SAM 2's features
+        footage = SamFootage(camera, read, no_times, self.sam, kept=cached_frames)
 
-        @lru_cache(maxsize=32)  # one pass serves both candidates and every object
+        @lru_cache(maxsize=32)  # one run of VGGT serves both candidates and every object
         def both_views(frame: int, exo_camera: str) -> list[Tensor]:
             return self.features.across(read(frame), scene.views[exo_camera](frame))
 
@@ -302,10 +320,11 @@ class Propagator:
             if not seen:
                 return NO_SCORES
             exo_camera, exo_mask = seen
-            here, there = both_views(frame, exo_camera)
-            reference = region_feature(there, cover_of(exo_mask, there))
+            ego_features, exo_features = both_views(frame, exo_camera)
+            reference = region_feature(exo_features, cover_of(exo_mask, exo_features))
             return score_each(
-                candidates, lambda mask: geometric_score(here, cover_of(mask, here), reference)
+                candidates,
+                lambda mask: geometric_score(ego_features, cover_of(mask, ego_features), reference),
             )
 
         def semantic(frame: int, candidates: list[np.ndarray], anchors: list[Tensor]) -> Scores:
@@ -322,13 +341,16 @@ class Propagator:
             ]
             prompted = [anchor for anchor in anchors if anchor]
             with torch.no_grad(), self.runtime.autocast():
+                # 1. Propagation.
                 forward, backward = both_ways(footage, anchors, chunk.frames)
 
+                # 2. Agreement.
                 agreements = [frame_agreement(forward[i], backward[i]) for i in chunk.frames]
                 agreements = unless_lost(agreements, len(prompted))
                 evidence = [Evidence(agreement) for agreement in agreements]
-
                 unreliable = unreliable_frames(agreements, self.checks)
+
+                # 3. The two checks, on the unreliable frames alone.
                 if unreliable:
                     appearances = [self.appearance(read(a.frame), a.mask) for a in prompted]
                 for i in unreliable:
@@ -345,7 +367,7 @@ class Propagator:
 def to_line(
     chunk: Chunk, passes: list[Masklet], evidence: list[Evidence], checks: VerifyConfig
 ) -> Line:
-    """A chunk's decisions, as its track's file holds them."""
+    """Step 4: decide on a chunk's frames. Returns them as one line of their track's file."""
 
     def short(score: float | None) -> float | None:
         return None if score is None else round(score, 3)
@@ -356,14 +378,17 @@ def to_line(
         mask = None if chosen is None else passes[chosen].found.get(frame)
         geometric = [short(score) for score in seen.geometric]
         semantic = [short(score) for score in seen.semantic]
-        counts = mask["counts"] if mask else None
+        counts = mask["counts"] if mask else None  # its run-length encoding
         rows.append(Label(frame, verdict, short(seen.agreement), geometric, semantic, counts))
     overall = round(chunk_agreement([seen.agreement for seen in evidence]), 3)
     return Line(chunk.start, chunk.stop, overall, list(passes[0].footage.shape), rows)
 
 
 def curate_scene(propagator: Propagator, scene: Scene, out: Path, again: bool, bar: tqdm) -> None:
-    """Each chunk is written as it is done. again: replace the tracks that are finished already."""
+    """Each chunk is added to its track's journal as it is done, so that a killed run can resume.
+
+    again: replace the tracks that are finished already.
+    """
     settings = vars(propagator.cfg) | vars(propagator.checks)
     exo: ExoMasks = {}
     for camera in exo_first(scene):

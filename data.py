@@ -3,6 +3,10 @@
 A scene (formats/record.py) is some cameras, with a track of masks for each object in each.
 Example i is a function of the seed and of i alone. So a run sees the same examples on any number
 of processes, and resumes without remembering anything.
+
+The source is the camera in which the object is marked, and the target the one to search. A track's
+`known` frames are labelled, and its `visible` ones show the object. "The release" is the code that
+CCMP's authors published.
 """
 
 import re
@@ -31,12 +35,12 @@ from formats.record import Scene, Track
 class Group(NamedTuple):
     """The examples of one kind for one object and two cameras: one for each source frame."""
 
-    kind: str
+    kind: str  # see list_groups
     scene: Scene
     name: str  # of the object
-    source: str
+    source: str  # a camera
     target: str
-    frames: np.ndarray
+    frames: np.ndarray  # of the source
 
     def track(self, camera: str) -> Track:
         return self.scene.tracks[self.name][camera]
@@ -50,7 +54,7 @@ class PairSampler:
         self.ends = np.cumsum([len(group.frames) for group in groups])
 
     def draw(self, rng: Random) -> tuple[Group, int]:
-        index = rng.integers(self.ends[-1])
+        index = rng.integers(self.ends[-1])  # so a group's chance is in proportion to its frames
         group = self.groups[np.searchsorted(self.ends, index, side="right")]
         return group, int(rng.choice(group.frames))
 
@@ -65,7 +69,7 @@ class Examples(Dataset[Batch]):
 
     def __getitem__(self, index: int) -> Batch:
         rng = np.random.default_rng([self.seed, index])
-        for _ in range(10):
+        for _ in range(10):  # a damaged file should not end a long run, unless most are damaged
             try:
                 return self.example(rng)
             except Unreadable as error:
@@ -82,19 +86,24 @@ class PairConfig:
 
     same_view: bool = flag(True, "include ego-ego and exo-exo pairs (Table 4)")
     relaxed: bool = flag(True, "include pairs of different instants (Table 4)")
-    absent: float = 0.0  # share of the pairs whose target lacks the object
-    # The release's absent objects are all such cross-scene negatives. The benchmark's are hidden
-    # or out of view in the same scene, so by default half of ours are too.
+    absent: float = 0.0  # share of the pairs whose target lacks the object; stage 3 raises it
+    # A stranger is a cross-scene negative: a target from another scene. The release's absent pairs
+    # are all strangers. In the benchmark an absent object is hidden or out of view in the same
+    # scene, so by default half of ours are too.
     strangers: float = flag(0.5, "share of the absent pairs that span two scenes", most=1)
     side: int | None = None  # of the training pictures, if not the model's size
     augment: str = "crop"  # the release's, or "none"
 
 
 def list_groups(scene: Scene, name: str, cfg: PairConfig) -> list[Group]:
-    """An object that both cameras always see gives a third each of the paper's three kinds.
+    """One object's pairs, by kind. The first three are CCMP's "Data Preprocessing" (Sec. 4.1).
 
-    synchronous: two cameras at one instant. relaxed: two cameras at different instants.
-    same view: one camera at different instants. hidden: synchronous, but the target lacks it.
+    synchronous: two cameras at one instant, in both directions (Ego2Exo and Exo2Ego).
+    same view: one camera at different instants (Ego2Ego and Exo2Exo).
+    relaxed: two cameras at different instants (relaxed temporal alignment, Table 4's RTA).
+    hidden: synchronous, but the target lacks the object. These teach the visibility head.
+
+    If two cameras always see the object, the paper's three kinds have equally many pairs.
     """
     tracks = scene.tracks[name]
     groups = []
@@ -108,7 +117,7 @@ def list_groups(scene: Scene, name: str, cfg: PairConfig) -> list[Group]:
         }
         if cfg.relaxed and len(in_target) > 1:
             frames["relaxed"] = in_source
-        elif cfg.relaxed and len(in_target) == 1:
+        elif cfg.relaxed and len(in_target) == 1:  # that one instant cannot be paired with itself
             frames["relaxed"] = in_source[in_source != in_target[0]]
         groups += [Group(kind, scene, name, source, target, frames[kind]) for kind in frames]
     for camera, track in tracks.items():
@@ -118,6 +127,7 @@ def list_groups(scene: Scene, name: str, cfg: PairConfig) -> list[Group]:
 
 
 def read_shot(group: Group, camera: str, frame: int, present: bool = True) -> Shot:
+    """A photo with the object's mask, which is empty unless the object is `present`."""
     photo = group.scene.views[camera](frame)
     if not present:
         return Shot(photo, np.zeros(photo.shape[:2], bool))
@@ -131,14 +141,17 @@ def random_crop(rng: Random, shot: Shot, size: int) -> Pictures:
 
 
 def whole_picture(shot: Shot, size: int) -> Pictures:
-    """The release's test-time input."""
+    """The release's test-time input: padded to a square, and resized."""
     photo = Image.fromarray(letterbox(shot.photo, size))
     mask = Image.fromarray(letterbox(shot.mask, size)).convert("L")
     return Pictures(photo, mask)
 
 
 class Pairs(Examples):
-    """source, target: (3, S, S). query, mask: (1, S, S), soft. All are uint8."""
+    """CCMP's examples, all uint8 and `size` pixels square. small/pairs.py extends them.
+
+    source, target: I_s and I_t, (3, S, S). query, mask: M_s and M_t, (1, S, S), with soft edges.
+    """
 
     def __init__(self, datasets: list[list[Scene]], cfg: PairConfig, size: int, seed: int) -> None:
         self.cfg = cfg
@@ -147,7 +160,10 @@ class Pairs(Examples):
         # For each dataset: the pairs whose target shows the object, and those where it is hidden.
         self.samplers: list[tuple[PairSampler, PairSampler]] = []
         for scenes in datasets:
-            groups = [g for s in scenes for name in s.tracks for g in self.groups(s, name)]
+            groups = []
+            for scene in scenes:
+                for name in scene.tracks:
+                    groups += self.groups(scene, name)
             shown = [g for g in groups if len(g.frames) and g.kind != "hidden"]
             hidden = [g for g in groups if len(g.frames) and g.kind == "hidden"]
             if shown:
@@ -179,20 +195,21 @@ class Pairs(Examples):
             "source": channels_first(source.photo),
             "query": query,
             "target": channels_first(target.photo),
-            "mask": channels_first(target.mask) * query.any(),  # a lost query asks for nothing
+            "mask": channels_first(target.mask) * query.any(),  # empty if resizing lost the query
         }
 
     def read_pair(
         self, rng: Random, shown: PairSampler, group: Group, frame: int, present: bool
     ) -> tuple[Pictures, Pictures]:
+        """The source at `frame`, and its target. present: whether that should show the object."""
         source = self.augment(rng, read_shot(group, group.source, frame))
-        if not present and group.kind != "hidden":
+        if not present and group.kind != "hidden":  # this scene's target shows it; use another's
             other = other_scene(rng, shown, group)
             if other:
                 group, frame = other
-            else:
+            else:  # no other scene will do, so this stays an ordinary pair
                 present = True
-        if group.kind in ("relaxed", "same view"):  # any other instant of the whole take
+        if group.kind in ("relaxed", "same view"):  # any other instant of the whole video
             frames = group.track(group.target).visible
             frame = int(rng.choice(frames[frames != frame]))
         target = self.augment(rng, read_shot(group, group.target, frame, present))
@@ -221,16 +238,20 @@ def other_scene(rng: Random, sampler: PairSampler, group: Group) -> tuple[Group,
 class ClipConfig:
     """XTrack's training clips; the paper gives none of these shares"""
 
-    at_start: float = flag(0.5, "share at t = 0, the only time that hides the answer", most=1)
+    at_start: float = flag(0.5, "share at t = 0, where the input shows nothing of the mask", most=1)
     second_pass: float = flag(1.0, "share of those that get a negative and the cycle", most=1)
     rough_prompts: float = 0.4  # share of the queries that are coarse or a box
     crop_dropout: float = 0.2  # share of the local crops that are left out
     query_dropout: float = 0.1  # share without any query, for classifier-free guidance
-    jumps: float = 0.1  # share whose first frame is from another time
+    # Not in the paper: at inference a clip may open with an old frame, the last to show the object.
+    jumps: float = 0.1  # share whose first frame is from another time than the rest
+
+
+# The appendix's "Conditioning Mask Augmentation": a query is the mask itself, or one of these two.
 
 
 def coarse_prompt(mask: np.ndarray, cells: int = 6) -> np.ndarray:
-    """The mask, shrunk until the object is a few cells across, and enlarged again (appendix)."""
+    """The mask, shrunk until the object is a few cells across, and enlarged again."""
     height, width = mask.shape
     x0, y0, x1, y1 = bounding_box(mask) or (0, 0, 1, 1)
     cell = max(1, max(x1 - x0, y1 - y0) // cells)  # in pixels
@@ -240,7 +261,7 @@ def coarse_prompt(mask: np.ndarray, cells: int = 6) -> np.ndarray:
 
 
 def box_prompt(mask: np.ndarray) -> np.ndarray:
-    """The mask's bounding box, filled (appendix)."""
+    """The mask's bounding box, filled."""
     x0, y0, x1, y1 = bounding_box(mask) or (0, 0, 0, 0)
     box = np.zeros_like(mask)
     box[y0:y1, x0:x1] = True
@@ -264,7 +285,10 @@ def category(name: str) -> str:
 
 
 def siblings(group: Group, frame: int) -> list[str]:
-    """The other objects in the query's frame. Those of its category may be labelled as it is."""
+    """The other objects in the query's frame, as hard negatives (appendix).
+
+    Those of its own category are left out, since the labels may confuse them with it.
+    """
     return [
         name
         for name, tracks in group.scene.tracks.items()
@@ -275,7 +299,11 @@ def siblings(group: Group, frame: int) -> list[str]:
 
 
 def soft_masks(track: Track | None, frames: list[int], width: int, height: int) -> list[np.ndarray]:
-    """Each is (H, W, 1) uint8. An unknown frame repeats the last, and so suggests no absence."""
+    """The track's mask in each frame, (H, W, 1) uint8. Without a track, all are empty.
+
+    An unlabelled frame has no loss, but its mask still enters z_t. So it repeats the one before,
+    where an empty one would say that the object had gone.
+    """
     empty = np.zeros((height, width, 1), np.uint8)
     mask = empty
     masks = []
@@ -293,8 +321,12 @@ def known_columns(track: Track, frames: list[int], width: int) -> list[np.ndarra
     return [np.full((1, width, 1), track.knows(i) or track.shows(i)) for i in frames]
 
 
+def has_adjacent_labels(track: Track) -> bool:
+    return bool((np.diff(track.known) == 1).any())
+
+
 class Negative(NamedTuple):
-    """Another object, for Eq. 9."""
+    """A hard negative: another object, whose mask is M_neg of XTrack Eq. 9."""
 
     query: np.ndarray  # its mask in the query's frame
     track: Track | None  # in the target view, if it has one
@@ -306,17 +338,20 @@ class Clips(Examples):
     def __init__(
         self, datasets: list[list[Scene]], cfg: ClipConfig, net: XTrackConfig, token: int, seed: int
     ) -> None:
-        """token: pixels along the side of one."""
+        """net: its `frames` is 1 in stage 1, on images. token: a token's side, in pixels."""
         self.cfg = cfg
         self.net = net
         self.token = token
         self.seed = seed
-        starts = [[g for scene in scenes for g in list_starts(scene)] for scenes in datasets]
-        self.samplers = [PairSampler(groups) for groups in starts if groups]
+        self.samplers: list[PairSampler] = []  # one for each dataset
+        for scenes in datasets:
+            groups = [group for scene in scenes for group in list_starts(scene)]
+            if groups:
+                self.samplers.append(PairSampler(groups))
         if not self.samplers:
             raise UserError("XTrack needs an object labelled in two views at once; check the masks")
         tracks = [track for scene in chain(*datasets) for _, _, track in scene.each_track()]
-        if net.frames > 1 and not any((np.diff(track.known) == 1).any() for track in tracks):
+        if net.frames > 1 and not any(has_adjacent_labels(track) for track in tracks):
             raise UserError("stage 2 needs masks on every frame; make them with curate.py")
 
     def example(self, rng: Random) -> Batch:
@@ -332,20 +367,24 @@ class Clips(Examples):
         height = self.net.size
         shapes = [first_left.shape, first_right.shape]
         widths = view_widths(shapes, height, self.token, one_of_each=True)
-        left, right = widths
+        left_width, right_width = widths
         video = diptych(
-            resized_frames(read_left, frames, first_left, left, height),
-            resized_frames(read_right, frames, first_right, right, height),
+            resized_frames(read_left, frames, first_left, left_width, height),
+            resized_frames(read_right, frames, first_right, right_width, height),
         )
         source = group.track(group.source)
         target = group.track(group.target)
         masks = diptych(
-            soft_masks(source, frames, left, height), soft_masks(target, frames, right, height)
+            soft_masks(source, frames, left_width, height),
+            soft_masks(target, frames, right_width, height),
         )
-        known = diptych(known_columns(source, frames, left), known_columns(target, frames, right))
+        known = diptych(
+            known_columns(source, frames, left_width),
+            known_columns(target, frames, right_width),
+        )
 
         # How the object is asked for, and at which time of the flow.
-        roughen: Callable[[np.ndarray], np.ndarray] = np.asarray
+        roughen: Callable[[np.ndarray], np.ndarray] = np.asarray  # which leaves a mask as it is
         if rng.random() < cfg.rough_prompts:
             roughen = coarse_prompt if rng.random() < 0.5 else box_prompt
         with_crop = rng.random() >= cfg.crop_dropout
@@ -361,21 +400,21 @@ class Clips(Examples):
         if other:
             other_prompt = self.prompt(first_left, roughen(other.query), widths, with_crop)
         other_masks = diptych(
-            soft_masks(None, frames, left, height),
-            soft_masks(other.track if other else None, frames, right, height),
+            soft_masks(None, frames, left_width, height),
+            soft_masks(other.track if other else None, frames, right_width, height),
         )
 
         example = {
             "video": video,  # (3, T, H, W) uint8
             "masks": masks,  # (1, T, H, W) uint8
             "known": known,  # (1, T, 1, W) bool
-            "split": torch.tensor(left),
+            "split": torch.tensor(left_width),
             "t": torch.tensor(t),
             "conditioned": torch.tensor(conditioned),  # or else the prompt is to be dropped
             "second_pass": torch.tensor(second_pass),  # whether it gets the cycle
-            "has_other": torch.tensor(other is not None),
+            "has_other": torch.tensor(other is not None),  # whether it gets the hard negative
             "other_masks": other_masks,  # (1, T, H, W) uint8, in the target view only
-            **prompt._asdict(),
+            **prompt._asdict(),  # "mask", "crop" and "box"
             **{f"other_{key}": part for key, part in other_prompt._asdict().items()},
         }
         example = self.augment(rng, example)
@@ -386,7 +425,10 @@ class Clips(Examples):
         return self.samplers[rng.integers(len(self.samplers))].draw(rng)
 
     def choose_frames(self, rng: Random, group: Group, first: int) -> list[int]:
-        """Forwards or backwards, as at inference. Where its labels end, a clip stands still."""
+        """`first`, then frames that run forwards or backwards, as at inference.
+
+        Where the labels end, the last labelled frame repeats.
+        """
         source = group.track(group.source)
         target = group.track(group.target)
         low = max(source.first, target.first)
@@ -397,7 +439,7 @@ class Clips(Examples):
         return [first, *later.clip(low, high).tolist()]
 
     def negative(self, rng: Random, group: Group, frame: int, query: np.ndarray) -> Negative | None:
-        """A sibling or, failing that, a mask from anywhere. It must differ from the query.
+        """A sibling or, failing that, a mask from anywhere. None if it is too like the query.
 
         The paper keeps a buffer of masks for this. Ours is the dataset, which needs no state.
         """

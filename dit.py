@@ -1,11 +1,13 @@
 """Wan2.1's video diffusion transformer (DiT), with the three things that XTrack needs of it.
 
 1. Tokens come with their position ids, which may repeat or be fractional.
-2. Each layer can report how much some tokens attend to others (Eq. 6).
+2. Each layer can report p, how much R chosen tokens attend to some others (XTrack Eq. 6).
 3. LoRA adapts it (appendix, "Architectural Details").
 
-It knows nothing of views or masks. Latents are (B, C, Tz, h, w) and tokens (B, N, D); an attention
-head is d wide. Read flow.py next.
+The rest is Wan's own design, which the paper takes as given. It knows nothing of views or masks.
+
+A latent is a video as Wan's VAE compresses it: (B, C, Tz, h, w), a grid of Tz x h x w cells. Tokens
+are (B, N, D), and an attention head is d wide. Start at DiT.forward. Read flow.py next.
 """
 
 import math
@@ -31,35 +33,38 @@ class DiTConfig:
     width: int = 1536
     depth: int = 30
     heads: int = 12
-    ffn: int = 8960
+    ffn: int = 8960  # hidden width of the feed-forward layers
     channels: int = 16  # of a latent
     text: int = 4096  # width of the prompt's embedding; 0 leaves cross-attention out
     waves: int = 256  # Wan's freq_dim: sinusoidal features of the timestep
 
 
 class Rope(NamedTuple):
-    """Rotary position embedding: an angle for each token and each pair of a head's channels."""
+    """Rotary position embedding (RoPE): an angle for each token and pair of a head's channels."""
 
     cos: Tensor  # (B, 1, N, d / 2)
     sin: Tensor
 
 
 class Text(NamedTuple):
+    """The text prompt, embedded. Wan needs one, but XTrack has none to give, so it is constant."""
+
     rows: Tensor  # (1, n + 1, D): the prompt's n, and one that stands for all the padding
     bias: Tensor  # (1, n + 1), added to their attention logits
 
 
 class AttentionRows(NamedTuple):
-    """Asks each layer for sum_j A(i, j) w_j: the attention that some tokens pay to some others."""
+    """Asks each layer for p_i = sum_j A(i, j) w_j, in R rows of its attention matrix A."""
 
-    rows: Tensor  # (B, R), the tokens i
+    rows: Tensor  # (B, R), the indices of the tokens i
     weights: Tensor  # (B, N), w_j
 
 
 def patchify(z: Tensor, side: int) -> Tensor:
     """(B, C, Tz, h, w) -> (B, N, C * side^2), by frame, then row, then column."""
     x = F.pixel_unshuffle(z.transpose(1, 2), side)  # (B, Tz, C * side^2, h / side, w / side)
-    return x.permute(0, 1, 3, 4, 2).flatten(1, 3)
+    x = x.permute(0, 1, 3, 4, 2)  # (B, Tz, h / side, w / side, C * side^2)
+    return x.flatten(1, 3)
 
 
 def unpatchify(x: Tensor, shape: torch.Size) -> Tensor:
@@ -71,6 +76,7 @@ def unpatchify(x: Tensor, shape: torch.Size) -> Tensor:
 
 
 def frequencies(count: int, device: torch.device) -> Tensor:
+    """(count,), falling geometrically from 1 towards 1 / 10000."""
     return 10000 ** -(torch.arange(count, device=device) / count)
 
 
@@ -100,13 +106,14 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
 
 
 def attention_mass(q: Tensor, k: Tensor, asked: AttentionRows) -> Tensor:
-    """p_i = sum_j A(i, j) w_j of Eq. 6, (B, R). q, k: (B, heads, N, d).
+    """p_i = sum_j A(i, j) w_j of XTrack Eq. 6, (B, R). q, k: (B, heads, N, d).
 
     That sum is itself an attention's output, with w as its values. So the fused kernel gives it,
     and no N x N matrix is built.
     """
     rows = q.take_along_dim(asked.rows[:, None, :, None], dim=2)  # (B, heads, R, d)
-    values = asked.weights[:, None, :, None].expand_as(k).contiguous()  # the kernel needs d wide
+    values = asked.weights[:, None, :, None]  # (B, 1, N, 1)
+    values = values.expand_as(k).contiguous()  # the kernel needs values as wide as the keys
     p = F.scaled_dot_product_attention(rows, k, values)[..., 0]  # (B, heads, R)
     return p.float().mean(1)  # the paper does not say how heads combine
 
@@ -142,7 +149,7 @@ class Attention(nn.Module):
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    """Adaptive layer norm (adaLN)."""
+    """Adaptive layer norm (adaLN): the timestep sets the shift and the scale, each (B, 1, D)."""
     return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + scale) + shift
 
 
@@ -160,10 +167,13 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, time: Tensor, rope: Rope, text: Text | None, asked: AttentionRows | None
     ) -> tuple[Tensor, Tensor | None]:
-        """x: (B, N, D), in float32 at any precision. time: (B, 6, D). Returns x, and p (B, R)."""
+        """Returns x and, if it is asked for, this layer's p: (B, R).
+
+        x: (B, N, D), which stays in float32 under autocast. time: (B, 6, D), from the timestep.
+        """
         shift1, scale1, gate1, shift2, scale2, gate2 = (self.modulation + time).split(1, dim=1)
 
-        # Self-attention over all the tokens at once (Eq. 3 and 5).
+        # XTrack Eq. 3: softmax(Q K^T / sqrt(d)) V, over all the tokens at once.
         normed = modulate(x, shift1, scale1)
         q, k, v = self.attention.qkv(normed, normed)  # each (B, heads, N, d)
         q = rotate(q, rope).to(v)
@@ -183,7 +193,7 @@ class Block(nn.Module):
 
 
 class DiT(nn.Module):
-    prompt: Tensor  # (n, text), the embedding of the one prompt that is ever used
+    prompt: Tensor  # (n, text), the text encoder's output for the one text prompt, an empty one
 
     def __init__(self, cfg: DiTConfig, prompt_rows: int = 1) -> None:
         super().__init__()
@@ -206,7 +216,10 @@ class DiT(nn.Module):
         return self.patches(patchify(z, PATCH)).float()
 
     def embed_text(self) -> Text:
-        """The padding rows are all alike, so one stands for them, weighted by their number."""
+        """The padding rows are all alike, so one stands for them.
+
+        Adding the log of their number to its logit gives it the attention that all would get.
+        """
         rows = F.pad(self.prompt, (0, 0, 0, 1))[None]  # (1, n + 1, text)
         bias = torch.zeros_like(rows[..., 0])
         bias[:, -1] = math.log(TEXT_ROWS - len(self.prompt))
@@ -226,8 +239,9 @@ class DiT(nn.Module):
         tau: (B,), the timestep, from 1000 for noise to 0 for clean data.
         """
         with torch.autocast(x.device.type, enabled=False):  # bfloat16 cannot hold tau
-            e = self.time2(F.silu(self.time1(timestep_embedding(tau, self.cfg.waves))))  # (B, D)
-            time = self.time_to_blocks(F.silu(e)).unflatten(1, (6, -1))  # (B, 6, D)
+            waves = timestep_embedding(tau, self.cfg.waves)
+            embedded_tau = self.time2(F.silu(self.time1(waves)))  # (B, D)
+            time = self.time_to_blocks(F.silu(embedded_tau)).unflatten(1, (6, -1))  # (B, 6, D)
         text = self.embed_text() if self.cfg.text else None
         rope = rope_at(position_ids, self.cfg.width // self.cfg.heads)
 
@@ -239,16 +253,20 @@ class DiT(nn.Module):
                 x, p = block(x, time, rope, text, asked)
             masses.append(p)
 
-        x = x[:, : shape[2:].numel() // PATCH**2]  # the conditions have no output
-        shift, scale = (self.modulation + e[:, None]).split(1, dim=1)
+        latent_tokens = shape[2:].numel() // PATCH**2
+        x = x[:, :latent_tokens]  # the conditions have no output
+        shift, scale = (self.modulation + embedded_tau[:, None]).split(1, dim=1)
         with torch.autocast(x.device.type, enabled=False):
-            x = self.head(modulate(x, shift, scale))  # (B, N, PATCH^2 * C)
+            x = self.head(modulate(x, shift, scale))  # (B, latent_tokens, PATCH^2 * C)
         p = torch.stack(masses, dim=1) if asked else None
         return unpatchify(x, shape), p
 
 
 def fresh_dit(cfg: DiTConfig) -> DiT:
-    """To train from nothing (Table 2, row V). It starts with no output, and ignores the time."""
+    """To train from nothing (Table 2, row V).
+
+    At first its output is 0, and its blocks ignore the timestep and have their gates open.
+    """
     dit = DiT(cfg)
     for p in [*dit.time2.parameters(), dit.time_to_blocks.bias, *dit.head.parameters()]:
         nn.init.zeros_(p)
@@ -260,7 +278,7 @@ def fresh_dit(cfg: DiTConfig) -> DiT:
 
 
 class LoRA(nn.Module):
-    """A frozen linear layer, plus a learned change of low rank that starts at zero."""
+    """Low-rank adaptation: a frozen linear layer, plus a learned change that starts at zero."""
 
     def __init__(self, base: nn.Linear, rank: int) -> None:
         super().__init__()
@@ -270,7 +288,8 @@ class LoRA(nn.Module):
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.up(self.down(x))  # alpha is not given; we take alpha = rank
+        # LoRA scales the change by alpha / rank. The paper gives no alpha; we take alpha = rank.
+        return self.base(x) + self.up(self.down(x))
 
 
 def add_lora(dit: DiT, rank: int) -> None:
@@ -283,7 +302,7 @@ def add_lora(dit: DiT, rank: int) -> None:
 
 @torch.no_grad()
 def merge_lora(dit: DiT) -> None:
-    """The same function, at the base model's cost."""
+    """Add each change into its layer's weight: the same outputs, at the base model's cost."""
     for name, layer in list(dit.blocks.named_modules()):
         if isinstance(layer, LoRA):
             layer.base.weight.addmm_(layer.up.weight, layer.down.weight)

@@ -84,6 +84,9 @@ class EvaluateFlags:
 
 
 # CCMP's protocol (its Sec. 4.1): each frame alone, with the true mask in the source as the query.
+# A matcher (inference/match.py) is model.CCMP with the steps before and after it, such as resizing.
+# scoring/metrics.py defines the measures: IoU, location error (LE), contour accuracy (CA) and
+# visibility accuracy (VA).
 
 
 def predict_instant(
@@ -100,8 +103,8 @@ def predict_instant(
         asked = list(group)
         masks = [true_mask(q.object, source) for q in asked]
         shape = answer_shape(scene, target, picture(target).photo)
-        # With --ttt, each query gets ttt.predict_with_ttt in place of one forward pass: T steps on
-        # the last K blocks, where K and T are this task's. Without, there are no such settings.
+        # With --ttt, these are the direction's K and T, and the matcher gives each query to
+        # ttt.predict_with_ttt in place of one forward pass. Otherwise this is None.
         ttt = matcher.ttt.get(scene.task(source, target))
         matches = matcher(picture(source), masks, picture(target), ttt, shape)
         for q, match in zip(asked, matches, strict=True):
@@ -112,6 +115,8 @@ def predict_instant(
 def evaluate_photos(
     matcher: Matcher, split: Split, flags: EvaluateFlags, out: Path, runtime: Runtime
 ) -> None:
+    """A job is one frame. work_through shares out the scenes, and skips the jobs already done."""
+
     def jobs(scene: Scene) -> Jobs:
         for queries, true_mask in instants(scene):
             work = partial(predict_instant, matcher, scene, queries, true_mask)
@@ -131,6 +136,12 @@ def evaluate_photos(
 
 
 # XTrack's protocol (its appendix, "Evaluation"): one mask in the source, then both whole videos.
+# The tracker is one of these methods:
+#   xtrack                               the paper's, flow.py (inference/chunks.py)
+#   match-then-track, track-then-match   its two baselines, from CCMP and SAM 2 (inference/track.py)
+#   joint                                ours, in neither paper, from the same (inference/joint.py)
+# The measures are J (IoU), F (contour accuracy), LE, VA and R@p, the share of sequences that keep
+# J >= p. XTrack Eq. 12, which defines R@p, is scoring.metrics.retention.
 
 
 def track_object(
@@ -142,9 +153,16 @@ def track_object(
     frames: np.ndarray,
     masks_folder: Path | None,
 ) -> Outcome:
-    """videos: the source and any target. frames: the scene's number for each of their frames."""
+    """Follow one object through the videos, and score it in each.
+
+    videos: the source and any target, cut down to the frames to be used. Their frame i is the
+    scene's frames[i]. A track holds the true masks, and a masklet the predicted ones.
+    """
     tracks = [scene.tracks[task.object][video.name] for video in videos]
+    # The paper's query is in the first frame. Ours is in the first that shows enough of the object.
     task = task._replace(frame=query_frame(tracks[0], frames))
+
+    # Only the stretch from the object's first label to its last is tracked.
     labelled = np.concatenate([[task.frame], *(track.known for track in tracks)])
     first = frames.searchsorted(labelled.min())
     stop = frames.searchsorted(labelled.max() + 1)
@@ -153,7 +171,8 @@ def track_object(
     target = masklets[1] if task.target else None
 
     query = refit(tracks[0].mask(task.frame), *source.footage.shape)
-    tracker(method, source, target, int(frames.searchsorted(task.frame)), query)
+    query_index = int(frames.searchsorted(task.frame))
+    tracker(method, source, target, query_index, query)  # fills in both masklets
 
     if masks_folder:
         write_masklet(masks_folder, task, masklets[-1], frames)
@@ -170,17 +189,20 @@ def evaluate_videos(
     out: Path,
     runtime: Runtime,
 ) -> None:
+    """A job is one method on one task: an object, a source camera and a target."""
+
     def masks_folder(method: str) -> Path | None:
         if not flags.save_masks:
             return None
         return out / "masks" / method if len(methods) > 1 else out / "masks"
 
     def jobs(scene: Scene) -> Jobs:
-        frames = sample_frames(scene, split.every_frame)
+        frames = sample_frames(scene, split.every_frame)  # at most the paper's 600
 
         @cache  # every object, direction and method shares a camera's features
         def footage(camera: str) -> Footage:
-            last = max(t[camera].last for t in scene.tracks.values() if camera in t)
+            tracks = [track for _, seen_by, track in scene.each_track() if seen_by == camera]
+            last = max(track.last for track in tracks)
             own = frames[frames <= last]  # one video may end before the other
             read = scene.views[camera]
             return tracker.footage(camera, lambda i: read(int(own[i])), own.astype(float))
@@ -254,7 +276,7 @@ def evaluate(flags: EvaluateFlags, split: Split, typed: Overrides, runtime: Runt
     finder: Matcher | Tracker
     if methods == ["ccmp"]:
         split = photos_to_score(flags, split)
-        # On a benchmark, do as the release does: no SAM 2, and its own way to shrink a query.
+        # On a benchmark, do as CCMP's authors do: no SAM 2, and their own way to shrink a query.
         cfg = override(MatchConfig(refine=not split.is_benchmark), typed)
         finder = load_matcher(cfg, runtime, ttt_settings(typed), as_published=split.is_benchmark)
     else:

@@ -4,8 +4,11 @@
 
 In order: the diptych and its prompt, the network, the sampler, and the training step.
 
-The diptych is the two views side by side, with the query's in the first `split` pixels of the width
-and the target's in the rest. Videos are (B, C, T, H, W), and latents (B, C, Tz, h, w).
+The query is the object's mask in the first frame of one view, and the target is the other view. The
+diptych is the two side by side, with the query's view in the first `split` pixels of the width.
+Videos are (B, C, T, H, W). Latents are (B, C, Tz, h, w), a grid of cells; a token is 2 x 2 cells.
+
+This file handles one clip. inference/chunks.py chains clips through a long video.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +37,7 @@ class XTrackConfig:
     base: str = flag(WAN, "Wan2.1, by hub name or path; 'none' is a small DiT on pixels")
     rank: int = flag(64, "of LoRA, which the paper omits; 0 trains the whole DiT from nothing")
     size: int = flag(448, "the diptych's height, in pixels", least=32, most=2048)
-    frames: int = flag(29, "frames in a clip: 1 + 4k", least=1)
+    frames: int = flag(29, "frames in a clip; the VAE needs 1 + 4k", least=1)
     crop: int = flag(224, "side of the local crop, in pixels; 0 for none")
     crop_tokens: bool = flag(True, "show the crop to the DiT")
     small_below: float = flag(0.01, "share of its view under which an object gets a crop", most=1)
@@ -43,7 +46,7 @@ class XTrackConfig:
 
 # The diptych and its prompt, in pixels (Sec. 4.3, 4.4). Photos are (H, W, 3) uint8.
 
-MARGIN = 1.2  # the crop's side, in lengths of the query's box
+MARGIN = 1.2  # how many times wider and taller the local crop is than the query's bounding box
 BLANK = 128  # the grey of a crop where it shows nothing
 
 
@@ -51,12 +54,15 @@ class Prompt(NamedTuple):
     """What says which object is meant. In a batch, each part has one more axis in front."""
 
     mask: Tensor  # (1, 1, H, W) uint8, on the whole diptych; the target's side is empty
-    crop: Tensor  # (3, 1, S, S) uint8
+    crop: Tensor  # (3, 1, S, S) uint8, the local context crop: a small object, enlarged
     box: Tensor  # (4,), the crop's x0, y0, x1, y1 on the diptych; all 0 if there is no crop
 
     @classmethod
     def of(cls, batch: Batch, prefix: str = "") -> "Prompt":
         return cls(batch[prefix + "mask"], batch[prefix + "crop"], batch[prefix + "box"])
+
+    def select(self, chosen: Tensor) -> "Prompt":
+        return Prompt(self.mask[chosen], self.crop[chosen], self.box[chosen])
 
 
 def view_widths(
@@ -64,7 +70,7 @@ def view_widths(
 ) -> tuple[int, int]:
     """Each view becomes a square or 16:9, as the paper's 448x448 and 448x800 are.
 
-    shapes: of the query's view and the target's. token: pixels along the side of one.
+    shapes: (height, width) of the query's view and the target's. token: a token's side, in pixels.
     one_of_each: the narrower is the square, so that all the diptychs of a batch are alike.
     """
     wide = round(height * 16 / 9 / token) * token
@@ -72,7 +78,7 @@ def view_widths(
     target_aspect = shapes[1][1] / shapes[1][0]
     if one_of_each:
         return (height, wide) if query_aspect <= target_aspect else (wide, height)
-    query_width = wide if query_aspect > 1.3 else height
+    query_width = wide if query_aspect > 1.3 else height  # 4:3 already counts as wide
     target_width = wide if target_aspect > 1.3 else height
     return query_width, target_width
 
@@ -100,7 +106,10 @@ def make_prompt(
     cfg: XTrackConfig,
     with_crop: bool = True,
 ) -> Prompt:
-    """photo: the query's frame, at its full size. query: (H, W) bool, on that frame."""
+    """The query on the diptych (Sec. 4.3) and, for a small object, its local crop (Sec. 4.4).
+
+    photo: the query's frame, at its full size. query: (H, W) bool, on that frame.
+    """
     left = resize(query, widths[0], cfg.size)  # (H, query's width, 1)
     right = np.zeros((cfg.size, widths[1], 1), np.uint8)
     mask = diptych([left], [right])
@@ -119,7 +128,8 @@ def make_prompt(
 # The network. The DiT sees one sequence: [the diptych's tokens, the query's, the local crop's].
 
 # The paper tells tokens apart by their content alone. We add a learned type embedding for each of
-# these kinds, which starts at zero.
+# these kinds, which starts at zero. CONDITION is the query's mask, and CONTEXT is the video where
+# the flow starts from noise (Figure 8b).
 QUERY_VIEW, TARGET_VIEW, CONDITION, CROP, CONTEXT = range(5)
 
 
@@ -135,20 +145,26 @@ class Codec(Protocol):
 
 
 class Clip(NamedTuple):
-    z_rgb: Tensor
-    z_0: Tensor  # where the path starts: z_rgb itself, or noise
-    split: Tensor  # (B,)
+    """A batch of diptychs, encoded."""
+
+    z_rgb: Tensor  # (B, C, Tz, h, w)
+    z_0: Tensor  # where the path starts: z_rgb itself (Sec. 4.2), or noise
+    split: Tensor  # (B,), the width of the query's view, in pixels
+
+    def select(self, chosen: Tensor) -> "Clip":
+        return Clip(self.z_rgb[chosen], self.z_0[chosen], self.split[chosen])
 
 
 @dataclass
 class Condition:
-    """c, the encoded prompt."""
+    """c, the encoded prompt (appendix, "RGB-to-Mask Flow")."""
 
-    z_cond: Tensor  # (B, C, 1, h, w); the target's side is zeros, which no empty mask encodes to
-    z_crop: Tensor  # (B, C, 1, s, s); zeros where there is no crop
+    z_cond: Tensor  # (B, C, 1, h, w); the target's side is zeros, not an empty mask's latent
+    z_crop: Tensor  # (B, C, 1, s, s); zeros where there is no crop, so that a batch has one shape
     box: Tensor  # (B, 4), the crop's corners on the diptych, in pixels
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Condition":
+        """A copy with `change` applied to each of its tensors."""
         return replace(self, **{name: change(part) for name, part in vars(self).items()})
 
 
@@ -168,7 +184,10 @@ def no_condition(c: Condition) -> Condition:
 
 
 def crop_position_ids(box: Tensor, side: int, token: int) -> Tensor:
-    """Where a crop's side x side tokens lie among the first frame's (Sec. 4.4): (B, side^2, 3)."""
+    """RoPE's ids (B, side^2, 3) for a crop's tokens: their places in the first frame (Sec. 4.4).
+
+    box: (B, 4), in pixels. side: the crop's, in tokens. token: a token's side, in pixels.
+    """
     middles = (torch.arange(side, device=box.device) + 0.5) / side
     shares = torch.cartesian_prod(middles, middles)  # (side^2, 2): row, column
     top_left = box[:, None, [1, 0]]  # (B, 1, 2)
@@ -179,6 +198,8 @@ def crop_position_ids(box: Tensor, side: int, token: int) -> Tensor:
 
 
 class XTrack(nn.Module):
+    """Figure 2. small/xtrack.py extends it by overriding methods."""
+
     def __init__(self, cfg: XTrackConfig, dit: DiT, codec: Codec) -> None:
         super().__init__()
         self.cfg = cfg
@@ -191,9 +212,12 @@ class XTrack(nn.Module):
     def forward(
         self, z_t: Tensor, t: Tensor, clip: Clip, c: Condition, asked: AttentionRows | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The velocity v(z_t, t, c) of Eq. 4 and, if it is asked for, p of Eq. 6. t: (B,)."""
+        """The velocity v(z_t, t, c) of Eq. 4, shaped as z_t. t: (B,), from 0 to 1.
+
+        If it is asked for, also the attention p of Eq. 6: (B, layers, R).
+        """
         x, position_ids = self.tokens(z_t, clip, c)  # (B, N, D), (B, N, 3)
-        if asked:  # it weighs the diptych's tokens only
+        if asked:  # its w covers the diptych's tokens; the prompt's get 0
             others = x.shape[1] - asked.weights.shape[1]
             asked = AttentionRows(asked.rows, F.pad(asked.weights, (0, others)))
         # Wan runs from noise at tau = 1000 to data at 0. Here the video takes the noise's place.
@@ -202,10 +226,14 @@ class XTrack(nn.Module):
         return self.velocity(out, clip), p
 
     def velocity(self, out: Tensor, clip: Clip) -> Tensor:
-        return -out  # Wan gives noise - data
+        return -out  # Wan predicts noise - data, which here is z_0 - z_mask
 
     def tokens(self, z_t: Tensor, clip: Clip, c: Condition) -> tuple[Tensor, Tensor]:
-        """The one sequence that Eq. 3 and 5 attend over, and each token's frame, row and column."""
+        """XTrack Eq. 5: both views and the prompt are one sequence, so Q and K hold all three.
+
+        Returns it (B, N, D), and each token's frame, row and column (B, N, 3). The diptych's n
+        tokens come first.
+        """
         B, _, Tz, h, w = z_t.shape
         frames = torch.arange(Tz, device=z_t.device) * self.codec.spacing
         rows = torch.arange(h // PATCH, device=z_t.device)
@@ -223,10 +251,11 @@ class XTrack(nn.Module):
         return torch.cat(tokens, dim=1), torch.cat(position_ids, dim=1)
 
     def video_tokens(self, z_t: Tensor, views: Tensor, c: Condition) -> Tensor:
+        """views: (B, n, D), each token's type embedding. Only a subclass uses c."""
         return self.dit.embed(z_t) + views
 
     def query_tokens(self, c: Condition, video_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """They share the position ids of the video's first frame."""
+        """z_cond's tokens, which share the position ids of the video's first frame."""
         x = self.dit.embed(c.z_cond) + self.kinds[CONDITION]  # (B, tokens of one frame, D)
         return x, video_ids[:, : x.shape[1]]
 
@@ -262,7 +291,7 @@ class XTrack(nn.Module):
         return self.codec.encode(video).float()
 
     def encode(self, diptychs: Tensor, split: Tensor, only_left: bool = False) -> Tensor:
-        """only_left: zeros in place of the target's side."""
+        """(B, 3 or 1, T, H, W) uint8 -> a latent. only_left: zeros for the target's side."""
         latents = []
         for pixels, at in zip(diptychs.split(1), split.tolist(), strict=True):
             left = self.encode_view(pixels[..., :at])
@@ -275,7 +304,7 @@ class XTrack(nn.Module):
 
     @torch.no_grad()
     def decode_pixels(self, z: Tensor, split: Tensor) -> Tensor:
-        """(B, 3, T, H, W) in [-1, 1]."""
+        """A latent -> (B, 3, T, H, W) in [-1, 1]."""
         diptychs = []
         for latent, at in zip(z.split(1), (split // self.cell).tolist(), strict=True):
             left = self.codec.decode(latent[..., :at])
@@ -288,9 +317,10 @@ class XTrack(nn.Module):
         return self.decode_pixels(z, split).mean(1, keepdim=True)
 
     def pool(self, masks: Tensor, pixels: int) -> Tensor:
-        """Average (B, C, T, H, W) over squares, and over the frames that share a latent."""
+        """Average (B, C, T, H, W) down to (B, C, Tz, H / pixels, W / pixels)."""
         frames = self.codec.stride[0]
-        first = masks[:, :, :1].expand(-1, -1, frames - 1, -1, -1)  # it has a latent to itself
+        # The codec gives the first frame a latent frame to itself, so copies fill out its group.
+        first = masks[:, :, :1].expand(-1, -1, frames - 1, -1, -1)
         return F.avg_pool3d(torch.cat([first, masks], dim=2), (frames, pixels, pixels))
 
     def on_left(self, split: Tensor, columns: int, pixels: int) -> Tensor:
@@ -301,7 +331,10 @@ class XTrack(nn.Module):
     # For the negative and the cycle.
 
     def estimate(self, clip: Clip, c: Condition) -> Tensor:
-        """z_mask in one step from t = 0, with gradients: the f of Eq. 9 and 10."""
+        """The f of Eq. 9 and Eq. 10. The paper does not say how it samples with gradients.
+
+        Ours is z_mask in one Euler step from t = 0.
+        """
         t = clip.z_0.new_zeros(len(clip.z_0))
         v, _ = self(clip.z_0, t, clip, c)
         return clip.z_0 + v
@@ -312,9 +345,9 @@ class XTrack(nn.Module):
         return torch.stack([one.roll(-at, -1) for one, at in zip(z, cells, strict=True)])
 
     def reversed_inputs(self, clip: Clip, c: Condition, z_mask: Tensor) -> tuple[Clip, Condition]:
-        """Eq. 10: the target becomes the query's view, and its mask in `z_mask` the query."""
+        """For Eq. 10: the target becomes the query's view, and its mask in `z_mask` the query."""
         w = z_mask.shape[-1]
-        split = w * self.cell - clip.split
+        split = w * self.cell - clip.split  # the target's width
         back = Clip(self.swap(clip.z_rgb, clip.split), self.swap(clip.z_0, clip.split), split)
         first_frame = self.swap(z_mask, clip.split)[:, :, :1]  # (B, C, 1, h, w)
         z_cond = first_frame * self.on_left(split, w, self.cell)
@@ -322,7 +355,8 @@ class XTrack(nn.Module):
         return back, replace(no_condition(c), z_cond=z_cond)
 
 
-# The sampler (appendix).
+# The sampler (appendix, "Implementation Details"). The paper's settings are PAPER_SAMPLER. Our
+# default is one step without guidance, which scored better on our small model.
 
 
 @dataclass(frozen=True)
@@ -357,34 +391,35 @@ def sample(
     clip = model.clip(video, split, seeds=[0] * len(video))
     c = model.condition(prompt, video, split)
     for z in euler_steps(model, clip, c, cfg):
-        z_mask = z
+        z_mask = z  # only the last is kept
     return model.decode(z_mask, split)
 
 
-# The training step.
+# The training step (Sec. 4.2, 4.4 and 4.5).
 
 
 def interpolate(z_0: Tensor, z_1: Tensor, t: Tensor) -> Tensor:
-    """Eq. 1: z_t = (1 - t) z_0 + t z_1. t: (B,)."""
+    """XTrack Eq. 1: z_t = (1 - t) z_0 + t z_1. t: (B,)."""
     return torch.lerp(z_0, z_1, t.view(-1, 1, 1, 1, 1))
 
 
 def xtrack_loss(model: XTrack, batch: Batch, cfg: FlowLossConfig) -> dict[str, Tensor]:
-    """L = L_flow + lambda_align L_align + lambda_neg L_neg + lambda_cycle L_cycle.
+    """L = L_FM + lambda_align L_align + lambda_neg L_neg + lambda_cycle L_cycle.
 
-    batch: from data.Clips. Returns L as "loss", and its terms, each (B,).
+    batch: data.Clips.example lists its tensors. Returns L as "loss", and its terms, each (B,).
     """
     video = batch["video"]  # (B, 3, T, H, W) uint8
     masks = batch["masks"] / 255  # (B, 1, T, H, W), the truth in both views
     labelled = batch["known"].expand_as(masks).float()  # 0 where that truth is unknown
     split = batch["split"]  # (B,)
     t = batch["t"]  # (B,)
+    conditioned = batch["conditioned"]  # (B,), false where the prompt is dropped for guidance
 
     clip = model.clip(video, split, batch["seed"].tolist())
     z_mask = model.encode(batch["masks"], split)  # (B, C, Tz, h, w)
     c = model.condition(Prompt.of(batch), video, split)
     cover = model.pool(masks, model.cell)  # (B, 1, Tz, h, w), the object's share of each cell
-    known = model.pool(labelled, model.cell) == 1
+    known = model.pool(labelled, model.cell) == 1  # the cells whose frames are all labelled
     weight = known * cfg.cell_weight(cover)
     left = model.on_left(split, z_mask.shape[-1], model.cell)  # (B, 1, 1, 1, w)
 
@@ -395,31 +430,31 @@ def xtrack_loss(model: XTrack, batch: Batch, cfg: FlowLossConfig) -> dict[str, T
         token_left = model.on_left(split, token_cover.shape[-1], model.token)
         asked, foreground = foreground_rows(token_cover, token_left)
     z_t = interpolate(clip.z_0, z_mask, t)
-    v, p = model(z_t, t, clip, drop_condition(c, ~batch["conditioned"]), asked)
+    v, p = model(z_t, t, clip, drop_condition(c, ~conditioned), asked)
 
     terms = {"flow": flow_loss(v, clip.z_0, z_mask, weight)}  # Eq. 4
     total = terms["flow"]
     if asked:
-        terms["align"] = (
-            alignment_loss(p, foreground, cfg.gamma) * batch["conditioned"]
-        )  # Eq. 6 to 8
+        terms["align"] = alignment_loss(p, foreground, cfg.gamma) * conditioned  # Eq. 6 to 8
         total = total + cfg.align_weight * terms["align"]
 
-    # Later than t = 0 the input shows the answer, so only examples at 0 get the other two passes.
-    estimate = z_t + v  # for those, this is model.estimate(clip, c)
+    # The negative and the cycle each take another pass. At t > 0, z_t already shows the masks, so
+    # data.Clips sets "has_other" and "second_pass" only at t = 0.
+    estimate = z_t + v  # for those examples, this is model.estimate(clip, c)
     if cfg.negative_weight:
-        other_cover = model.pool(batch["other_masks"] / 255, model.cell)
+        other_cover = model.pool(batch["other_masks"] / 255, model.cell)  # the hard negative's
         objects = torch.maximum(cover, other_cover) * known * ~left  # both, in the target view
         chosen = batch["has_other"] & objects.flatten(1).any(1)  # (B,)
         terms["negative"] = torch.zeros_like(t)
         if chosen.any():
-            wrong = ask_for_other(model, batch, clip, chosen)
-            loss = negative_loss(estimate[chosen], wrong, objects[chosen], cfg.margin)  # Eq. 9
+            z_other = ask_for_other(model, batch, clip, chosen)
+            loss = negative_loss(estimate[chosen], z_other, objects[chosen], cfg.margin)  # Eq. 9
             terms["negative"][chosen] = loss
         total = total + cfg.negative_weight * terms["negative"]
     if cfg.cycle_weight:
-        starts_in_target = (cover * ~left)[:, :, 0].flatten(1).any(1)  # (B,)
-        chosen = batch["second_pass"] & starts_in_target
+        # The way back needs a query, so the target's first frame must show the object.
+        first_in_target = (cover * ~left)[:, :, 0]  # (B, 1, h, w)
+        chosen = batch["second_pass"] & first_in_target.flatten(1).any(1)  # (B,)
         terms["cycle"] = torch.zeros_like(t)
         if chosen.any():
             z_back = ask_back(model, clip, c, estimate, chosen)  # Eq. 10
@@ -430,8 +465,10 @@ def xtrack_loss(model: XTrack, batch: Batch, cfg: FlowLossConfig) -> dict[str, T
 
 
 def foreground_rows(cover: Tensor, left: Tensor) -> tuple[AttentionRows, Tensor]:
-    """F and w of Eq. 6: the rows to ask for, and which of them (B, R) are in F and not padding.
+    """F and w of Eq. 6: the object's tokens in the target view, and its share of the query view's.
 
+    F differs in size between examples, so each asks for the R target tokens that the object covers
+    most. Returns that request, and which of its rows (B, R) are in F.
     cover: (B, 1, Tz, rows, columns), the object's share of each token. left: the query's columns.
     """
 
@@ -442,23 +479,29 @@ def foreground_rows(cover: Tensor, left: Tensor) -> tuple[AttentionRows, Tensor]
 
     w = one_view(left)
     in_target = one_view(~left)
-    in_f = (in_target > 0.5) & w.any(1, keepdim=True)  # (B, N)
+    has_query = w.any(1, keepdim=True)  # without it there is nothing to attend to
+    in_f = (in_target > 0.5) & has_query  # (B, N)
     largest_f = int(in_f.sum(1).max())
-    count = 32 * (1 + largest_f // 32)  # few shapes, for torch.compile
+    count = 32 * (1 + largest_f // 32)  # rounded up, so that torch.compile meets few shapes
     rows = in_target.topk(min(count, in_target.shape[1])).indices  # (B, R)
     return AttentionRows(rows, w), in_f.gather(1, rows)
 
 
 def ask_for_other(model: XTrack, batch: Batch, clip: Clip, chosen: Tensor) -> Tensor:
-    """The chosen examples' z_mask, with the hard negative's prompt in place of their own."""
-    clip = Clip(*(part[chosen] for part in clip))
-    prompt = Prompt(*(part[chosen] for part in Prompt.of(batch, "other_")))
-    return model.estimate(clip, model.condition(prompt, batch["video"][chosen], clip.split))
+    """f(M_neg) of Eq. 9: the chosen examples' z_mask, given the hard negative's prompt."""
+    clip = clip.select(chosen)
+    prompt = Prompt.of(batch, "other_").select(chosen)
+    c_other = model.condition(prompt, batch["video"][chosen], clip.split)
+    return model.estimate(clip, c_other)
 
 
 def ask_back(model: XTrack, clip: Clip, c: Condition, estimate: Tensor, chosen: Tensor) -> Tensor:
-    """The chosen examples' z_mask, with their estimate in the target view as the query."""
-    clip = Clip(*(part[chosen] for part in clip))
+    """XTrack Eq. 10: the chosen examples' z_mask, with their estimate in the target as the query.
+
+    estimate: the way there, which the first pass has made already. This is the way back.
+    """
+    clip = clip.select(chosen)
     c = c.map(lambda part: part[chosen])
     back, c_back = model.reversed_inputs(clip, c, estimate[chosen])
-    return model.swap(model.estimate(back, c_back), back.split)  # each view on its own side again
+    z_back = model.estimate(back, c_back)
+    return model.swap(z_back, back.split)  # each view on its own side again

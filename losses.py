@@ -1,6 +1,7 @@
 """Both papers' losses, one function an equation: CCMP's (Sec. 3.2.1), then XTrack's (Sec. 4).
 
 Every loss is (B,), one an example, so that a batch can be split over any number of processes.
+"The release" is the code that CCMP's authors published.
 """
 
 from __future__ import annotations
@@ -39,12 +40,13 @@ class LossConfig:
 def ccmp_loss(
     model: CCMP, pair: Pair, query: Tensor, mask: Tensor, visible: Tensor, cfg: LossConfig
 ) -> dict[str, Tensor]:
-    """Eq. 1: L = L_mask + lambda_aux L_aux + lambda_cycle L_cycle.
+    """CCMP Eq. 1: L = L_mask + lambda_aux L_aux + lambda_cycle L_cycle.
 
+    L_aux is L_mask again, on the prediction from the second-to-last block.
     mask: the truth in the target. visible: (B,), 0 or 1. Returns L as "loss", and its terms.
     """
     final, auxiliary = model.with_auxiliary(pair, query)
-    weight = cfg.mask_weight(visible)
+    weight = cfg.mask_weight(visible)  # (B,), all 1 in the paper
     terms = {}
 
     terms["mask"] = weight * mask_loss(final.logits, mask, cfg.dice_weight, cfg.dice_smoothing)
@@ -57,23 +59,23 @@ def ccmp_loss(
         terms["cycle"] = weight * cycle_loss(model, pair, query, final.logits, cfg.cycle_dice)
         total = total + cfg.cycle_weight * terms["cycle"]
 
-    # The paper trains visibility only afterwards, in stage 3. Its release also does here.
+    # Not in Eq. 1: the paper trains visibility only in stage 3, but the release does in all three.
     total = total + cfg.visibility_weight * deep_visibility_loss(final, auxiliary, visible, cfg)
     return {"loss": total, **terms}
 
 
 def mask_loss(logits: Tensor, mask: Tensor, dice_weight: float, epsilon: float = 1.0) -> Tensor:
-    """Eq. 2."""
+    """CCMP Eq. 2: L_mask = L_bce + lambda_dice L_dice."""
     return bce_loss(logits, mask) + dice_weight * dice_loss(logits, mask, epsilon)
 
 
 def bce_loss(logits: Tensor, mask: Tensor) -> Tensor:
-    """Eq. 3, first line."""
+    """CCMP Eq. 3, first line: binary cross-entropy, averaged over the pixels."""
     return F.binary_cross_entropy_with_logits(logits, mask, reduction="none").mean((1, 2, 3))
 
 
 def dice_loss(logits: Tensor, mask: Tensor, epsilon: float = 1.0) -> Tensor:
-    """Eq. 3, second line."""
+    """CCMP Eq. 3, second line. epsilon is the release's; the paper says 1e-6."""
     p = logits.sigmoid()
     intersection = (p * mask).sum((1, 2, 3))
     areas = (p + mask).sum((1, 2, 3))
@@ -83,9 +85,11 @@ def dice_loss(logits: Tensor, mask: Tensor, epsilon: float = 1.0) -> Tensor:
 def cycle_loss(
     model: CCMP, pair: Pair, query: Tensor, logits: Tensor, dice_weight: float = 0.0
 ) -> Tensor:
-    """Eq. 4: the predicted mask, as a query from the target to the source, should give the query.
+    """CCMP Eq. 4: L_cycle = L_bce(query, the mask that comes back from the target).
 
-    The mask goes back soft and is not detached, so the gradient crosses both passes.
+    logits: the prediction in the target. It becomes the query of a second pass, from the target to
+    the source. It is soft and not detached, so the gradient crosses both passes.
+    dice_weight: 0 in Eq. 4, which leaves L_bce alone. Table 6 tries 5.
     """
     predicted = logits.sigmoid()  # in the target
     reconstructed = model(pair.back, predicted).logits  # in the source
@@ -93,20 +97,21 @@ def cycle_loss(
 
 
 def visibility_loss(logit: Tensor, visible: Tensor) -> Tensor:
-    """Sec. 3.2.2. Both are (B,)."""
+    """CCMP Sec. 3.2.2: whether the object is in the target at all. Both are (B,)."""
     return F.binary_cross_entropy_with_logits(logit, visible, reduction="none")
 
 
 def deep_visibility_loss(
     final: Prediction, auxiliary: Prediction, visible: Tensor, cfg: LossConfig
 ) -> Tensor:
-    """The same at both of the last two blocks, as in the release."""
+    """With deep supervision, as in the release: after each of the last two blocks."""
     at_last = visibility_loss(final.visibility, visible)
     before_last = visibility_loss(auxiliary.visibility, visible)
     return at_last + cfg.aux_weight * before_last
 
 
-# XTrack. Latents are (B, C, Tz, h, w). flow.xtrack_loss puts these together.
+# XTrack. Read dit.py and flow.py first; flow.xtrack_loss puts these together.
+# Latents are (B, C, Tz, h, w), and a cell is one place in their Tz x h x w grid.
 
 
 @dataclass(frozen=True)
@@ -125,16 +130,17 @@ class FlowLossConfig:
 
 
 def squared_error(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
-    """The mean over the cells that `weight` marks, or 0 if it marks none."""
+    """The mean of (a - b)^2 with a weight for each cell, or 0 if all the weights are 0."""
     weight = weight.expand_as(a).flatten(1)  # (B, C * Tz * h * w)
     error = (a - b).square().flatten(1)
     return (error * weight).sum(1) / weight.sum(1).clamp(min=1e-6)
 
 
 def flow_loss(v: Tensor, z_0: Tensor, z_mask: Tensor, weight: Tensor) -> Tensor:
-    """XTrack Eq. 2 and 4: the velocity should be that of the straight path from z_0 to z_mask.
+    """XTrack Eq. 2: L_FM = |v - (z_1 - z_0)|^2. XTrack Eq. 4 sets z_0 = z_rgb and z_1 = z_mask.
 
-    weight: 0 where the mask is unknown.
+    So the velocity v should be that of the straight path from the video to its masks.
+    weight: (B, 1, Tz, h, w), 0 where the mask is unknown.
     """
     return squared_error(v, z_mask - z_0, weight)
 
@@ -142,28 +148,36 @@ def flow_loss(v: Tensor, z_0: Tensor, z_mask: Tensor, weight: Tensor) -> Tensor:
 def alignment_loss(p: Tensor, foreground: Tensor, gamma: float, epsilon: float = 1e-6) -> Tensor:
     """XTrack Eq. 6 to 8: the target's object should attend to the query's, in every layer.
 
-    p: (B, layers, R), from dit.attention_mass. foreground: (B, R), which of the rows are in F.
-    lambda_vis is not defined in the paper. It is 1 here, or 0 where F is empty.
+    p: (B, layers, R), the attention that each of R target tokens pays to the query's object, from
+    dit.attention_mass. foreground: (B, R), which of those are in F, the target's object.
+    The paper gives lambda_vis no formula. It is 1 here, or 0 where F is empty.
     """
     count = foreground.sum(1, keepdim=True).clamp(min=1)  # |F|
     share = (foreground / count)[:, None]  # (B, 1, R); a sum weighted by it is the mean over F
-    positive = -((p + epsilon).log() * share).sum(2)  # Eq. 6, (B, layers)
+    positive = -((p + epsilon).log() * share).sum(2)  # XTrack Eq. 6: L_pos, (B, layers)
     mean_p = (p.detach() * share).sum(2)  # detached, since it only weighs the layers
-    focal = (1 - mean_p).clamp(min=0) ** gamma  # Eq. 7, (B, layers)
-    return (focal * positive).mean(1)  # Eq. 8
+    focal = (1 - mean_p).clamp(min=0) ** gamma  # XTrack Eq. 7: w_focal, (B, layers)
+    return (focal * positive).mean(1)  # XTrack Eq. 8: L_align
 
 
 def negative_loss(positive: Tensor, negative: Tensor, objects: Tensor, margin: float) -> Tensor:
-    """XTrack Eq. 9: asked for another object, the model should answer otherwise.
+    """XTrack Eq. 9: L_neg = max(0, m - MSE(positive, negative)).
 
-    objects: the cells of the two in the target view. Right answers differ only there, so a margin
-    on the whole view could be met only by spoiling the background.
+    positive, negative: the mask latents predicted for the query, and for another object's mask.
+    objects: (B, 1, Tz, h, w), the share of each target cell that either object covers.
+
+    The paper takes the MSE over the whole target view, and we over `objects`. Right answers differ
+    only there, so a margin on the whole view could be met only by spoiling the background.
     """
     distance = squared_error(positive, negative, objects)
-    in_view = objects.flatten(1).any(1)
+    in_view = objects.flatten(1).any(1)  # (B,)
     return (margin - distance).relu() * in_view
 
 
 def latent_cycle_loss(z_back: Tensor, z_query: Tensor, query_view: Tensor) -> Tensor:
-    """XTrack Eq. 11, between latents, since a threshold would stop the gradient."""
+    """XTrack Eq. 11: L_cycle = |the mask that comes back - the query's|^2.
+
+    It compares latents, since the threshold that makes them masks would stop the gradient.
+    query_view: (B, 1, Tz, h, w), each cell's weight, which is 0 on the target's side.
+    """
     return squared_error(z_back, z_query, query_view)

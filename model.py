@@ -3,9 +3,12 @@
     source --extractor--> features --pooled under the query--> condition token (CDT)
     target --embedding--> [CLS, CDT, registers, patches] --blocks--> mask head, visibility head
 
-The source is the picture in which the object is marked, the query is that mask, and the target is
-the picture to search. B is the batch, H x W the pixels, h x w the patches, N the tokens and D their
-width. Read losses.py next, then ttt.py.
+The source I_s is the picture in which the object is marked, the query M_s is that mask, and the
+target I_t is the picture to search. Registers are DINO's few extra tokens, which the paper does not
+mention. "The release" is the authors' published code, which sometimes differs from their paper.
+
+B is the batch, H x W the pixels, h x w the patches, C the source features' channels, N the tokens
+and D their width. Start at CCMP.forward. Read losses.py next, then ttt.py.
 """
 
 from dataclasses import dataclass
@@ -43,31 +46,31 @@ class Prediction(NamedTuple):
 def pool_object(
     features: Tensor, query: Tensor, by_point: bool = False, tau: float = 1e-6
 ) -> Tensor:
-    """Mask pooling: z_s, the mean source feature under the query.
+    """Mask pooling (Sec. 3.1): z_s = sum(M_s F_s) / (sum(M_s) + tau), the object's mean feature.
 
     features: (B, C, h, w). query: (B, 1, H, W) in [0, 1]. Returns (B, C).
     """
-    # The paper says only "resized". Its release samples 4 pixels in 256, and so loses two thirds
-    # of 8x8 objects; averaging keeps them all.
+    # The paper says only that the mask is "resized". The release does so bilinearly (by_point),
+    # which reads 4 of a patch's 256 pixels and can miss a small object. Averaging never does.
     mode = "bilinear" if by_point else "area"
     weight = F.interpolate(query, features.shape[2:], mode=mode)  # (B, 1, h, w)
     return (features * weight).sum((2, 3)) / (weight.sum((2, 3)) + tau)
 
 
 class ConvHead(nn.Sequential):
-    """The mask head: patches (B, channels, h, w) -> logits (B, 1, h * cells, w * cells)."""
+    """The mask head's two convolutions: (B, channels, h, w) -> (B, 1, h * cells, w * cells)."""
 
     def __init__(self, channels: int, hidden: int, cells: int) -> None:
         super().__init__(
             nn.Conv2d(channels, hidden, 3, padding=1),
             nn.ReLU(),
             nn.Conv2d(hidden, cells * cells, 1),
-            nn.PixelShuffle(cells),
+            nn.PixelShuffle(cells),  # ours, for finer masks; it does nothing if cells is 1
         )
 
 
 class CosineHead(nn.Module):
-    """Appendix D, Eq. 5: a patch is the object if it resembles the updated condition token."""
+    """CCMP Eq. 5 (Appendix D): a patch is the object if it is like the updated condition token."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +78,7 @@ class CosineHead(nn.Module):
         self.beta = nn.Parameter(torch.tensor(5.0))
 
     def forward(self, patches: Tensor, cdt: Tensor) -> Tensor:
-        """patches: (B, D, h, w). cdt: (B, D). Returns logits (B, 1, h, w)."""
+        """patches: (B, D, h, w). cdt: (B, D). Returns logits (B, 1, h, w), before the sigmoid."""
         cosine = F.cosine_similarity(patches, cdt[:, :, None, None])  # (B, h, w)
         return self.tau * cosine[:, None] - self.beta
 
@@ -123,14 +126,18 @@ class Pair:
 
 @dataclass
 class Input:
-    """What the ViT's blocks are given."""
+    """What the ViT's blocks are given: x_input of Sec. 3.1, and the picture that it came from."""
 
     tokens: Tensor  # (B, 1 + N, D): [CLS, CDT, registers, patches]
     target: View
 
 
 class CCMP(nn.Module):
-    tunes_extractor = True  # in stage 2
+    """Figure 2. Its source feature extractor is `extractor`, its transformer encoder `backbone`,
+    and its multi-task decoder the two heads. small/ccmp.py extends it by overriding methods.
+    """
+
+    tunes_extractor = True  # whether stage 2 of train.py unfreezes the extractor too
 
     def __init__(self, cfg: ModelConfig, backbone: ViT, extractor: ViT | ConvNeXt) -> None:
         super().__init__()
@@ -146,6 +153,7 @@ class CCMP(nn.Module):
             self.mask_head = ConvHead(channels, self.backbone.width // 2, self.cfg.cells)
         else:
             self.mask_head = CosineHead()
+        # The paper's "CLS Head".
         self.visibility_head = nn.Sequential(
             nn.Linear(channels, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1)
         )
@@ -175,12 +183,13 @@ class CCMP(nn.Module):
         return Input(tokens, pair.target)
 
     def decode(self, x: Tensor, given: Input) -> Prediction:
-        """x: (B, 1 + N, D), the tokens that leave any block."""
+        """The multi-task decoder. x: (B, 1 + N, D), the tokens that leave any block."""
         patches = self.backbone.patch_map(x, given.target.grid)  # (B, D, h, w)
         cls, cdt = self.backbone.norm(x[:, :2]).unbind(1)  # each (B, D)
         logits = self.mask_logits(patches, cdt, given)  # (B, 1, h, w), if cells is 1
         visibility = self.visibility_logit(cls, logits, given)  # (B,)
-        logits = F.interpolate(logits, given.target.image.shape[2:], mode="bilinear")
+        size = given.target.image.shape[2:]
+        logits = F.interpolate(logits, size, mode="bilinear")  # (B, 1, H, W)
         return Prediction(logits, visibility)
 
     # The paper's heads read the tokens alone. A subclass's may also use the other arguments.
@@ -194,7 +203,7 @@ class CCMP(nn.Module):
         return self.visibility_head(cls).float()[:, 0]
 
     def with_auxiliary(self, pair: Pair, query: Tensor) -> tuple[Prediction, Prediction]:
-        """The final prediction, and that of the same heads one block earlier (Sec. 3.3)."""
+        """The final prediction, and one from the second-to-last block for L_aux (Sec. 3.3)."""
         given = self.condition(pair, query)
         blocks = self.backbone.blocks
         before_last = self.backbone.run(given.tokens, pair.target.grid, blocks[:-1])

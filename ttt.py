@@ -30,7 +30,7 @@ class TTTConfig:
 TTT_BY_TASK = {
     "ego-exo": TTTConfig(ttt_layers=4, ttt_steps=2),  # Sec. 3.3
     "exo-ego": TTTConfig(ttt_layers=11, ttt_steps=6),
-    "handal": TTTConfig(ttt_layers=6, ttt_steps=6),  # from the release
+    "handal": TTTConfig(ttt_layers=6, ttt_steps=6),  # HANDAL-X, from the authors' code
     "ego-ego": TTTConfig(),  # the paper tests neither of these
     "exo-exo": TTTConfig(),
 }
@@ -43,8 +43,10 @@ def predict_with_ttt(
     backbone = model.backbone
     fixed = backbone.blocks[: -cfg.ttt_layers]
     tuned = backbone.blocks[-cfg.ttt_layers :]  # the last K, or all if there are fewer
-    # The weights stay in float32, where steps of 5e-6 do not vanish.
+    # The paper names no optimiser for TTT; this is the authors' code's. Under autocast the weights
+    # stay in float32, where steps of 5e-6 do not vanish.
     optimizer = torch.optim.AdamW(tuned.parameters(), cfg.ttt_lr, weight_decay=1e-3, fused=True)
+    # Keeps float16's gradients from underflowing. At any other precision it does nothing.
     scaler = torch.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
     with temporarily_trainable(model, tuned), runtime.autocast():
@@ -57,8 +59,9 @@ def predict_with_ttt(
             return model.decode(backbone.run(x, pair.target.grid, tuned), given)
 
         for _ in range(cfg.ttt_steps):
-            with torch.enable_grad():
-                loss = cycle_loss(model, pair, query, predict().logits, cfg.cycle_dice)  # Eq. 4
+            with torch.enable_grad():  # inference runs under no_grad
+                logits = predict().logits  # (1, 1, H, W), in the target
+                loss = cycle_loss(model, pair, query, logits, cfg.cycle_dice)  # CCMP Eq. 4
                 loss = scaler.scale(loss)
             with torch.autocast(runtime.device.type, enabled=False):
                 loss.backward()
