@@ -61,23 +61,28 @@ PROPS: dict[str, Design] = {
     "car": [
         ("box", (0, 0, 3), (7, 3.2, 1.5), 1, 0),
         ("box", (-1, 0, 5.8), (3.6, 2.9, 1.3), 1, 0),
-        *[("ball", (x, y, 1.8), (1.8, 0.9, 1.8), 1, 1) for x in (-4, 4) for y in (-3.2, 3.2)],
+        ("ball", (-4, -3.2, 1.8), (1.8, 0.9, 1.8), 1, 1),
+        ("ball", (-4, 3.2, 1.8), (1.8, 0.9, 1.8), 1, 1),
+        ("ball", (4, -3.2, 1.8), (1.8, 0.9, 1.8), 1, 1),
+        ("ball", (4, 3.2, 1.8), (1.8, 0.9, 1.8), 1, 1),
     ],
 }
 
 
 def build_prop(design: Design, stretch: np.ndarray, textures: tuple[int, int]) -> list[Part]:
     """The parts of one object, standing at the origin. stretch: (3,), a factor for each axis."""
-    return [
-        Part(shape, np.diag(stretch * half) / 100, stretch * centre / 100, textures[trim], top)
-        for shape, centre, half, top, trim in design
-    ]
+    parts = []
+    for shape, centre, half, top, texture in design:
+        axes = np.diag(stretch * half) / 100  # in metres
+        parts.append(Part(shape, axes, stretch * centre / 100, textures[texture], top))
+    return parts
 
 
 def limb(start: np.ndarray, end: np.ndarray, radius: float, texture: int) -> Part:
     along = (end - start) / 2
     across = unit(np.cross(along, [0.3, 0.2, 1.0]))
-    axes = np.stack([radius * across, radius * unit(np.cross(along, across)), along], axis=1)
+    third = unit(np.cross(along, across))
+    axes = np.stack([radius * across, radius * third, along], axis=1)
     return Part("cone", axes, start + along, texture, top=0.75)
 
 
@@ -95,28 +100,68 @@ def any_colour(rng: np.random.Generator) -> Colour:
 def paint(rng: np.random.Generator, pattern: str, ground: Colour, ink: Colour) -> np.ndarray:
     """One texture, (SIDE, SIDE, 3) uint8."""
     image = Image.new("RGB", (SIDE, SIDE), ground)
-    draw, step = ImageDraw.Draw(image), int(rng.choice([32, 43, 64]))
-    step //= 3 if pattern == "tiles" else 1
+    draw = ImageDraw.Draw(image)
+    step = int(rng.choice([32, 43, 64]))  # the period of a pattern that repeats, in pixels
+    if pattern == "stripes":
+        draw_stripes(draw, step, ink)
+    elif pattern == "checks":
+        draw_checks(draw, step, ink)
+    elif pattern == "tiles":
+        draw_checks(draw, step // 3, ink)
+    elif pattern == "dots":
+        draw_dots(draw, step, ink)
+    elif pattern == "label":
+        draw_label(draw, rng, ground, ink)
+    elif pattern == "posters":
+        draw_posters(draw, rng, ink)
+
+    if pattern == "wood":
+        shading = grain(rng, cells=(90, 3), depth=0.16)
+    else:
+        shading = grain(rng, cells=(24, 24), depth=0.06)
+    return (np.asarray(image) * shading).astype(np.uint8)
+
+
+def draw_stripes(draw: ImageDraw.ImageDraw, step: int, ink: Colour) -> None:
+    for y in range(0, SIDE, step):
+        draw.rectangle((0, y + step * 0.3, SIDE, y + step * 0.7), ink)
+
+
+def draw_checks(draw: ImageDraw.ImageDraw, step: int, ink: Colour) -> None:
     for row, y in enumerate(range(0, SIDE, step)):
-        if pattern == "stripes":
-            draw.rectangle((0, y + step * 0.3, SIDE, y + step * 0.7), ink)
         for column, x in enumerate(range(0, SIDE, step)):
-            if pattern in ("checks", "tiles") and (row + column) % 2:
+            if (row + column) % 2:
                 draw.rectangle((x, y, x + step, y + step), ink)
-            if pattern == "dots":
-                top = y + step / 2 * (column % 2)
-                draw.ellipse((x, top, x + step / 2, top + step * 0.6), ink)
-    if pattern == "label":
-        draw.rectangle((0, 70, SIDE, 190), ink)
-        for x in (20, 148):
-            draw.regular_polygon((x + 44, 112, 32), int(rng.integers(3, 9)), fill=ground)
-            for y in (154, 170):
-                draw.line((x, y, x + rng.uniform(50, 90), y), ground, 6)
-    for _ in range(7 if pattern == "posters" else 0):
+
+
+def draw_dots(draw: ImageDraw.ImageDraw, step: int, ink: Colour) -> None:
+    for y in range(0, SIDE, step):
+        for column, x in enumerate(range(0, SIDE, step)):
+            top = y + step / 2 if column % 2 else y
+            draw.ellipse((x, top, x + step / 2, top + step * 0.6), ink)
+
+
+def draw_label(
+    draw: ImageDraw.ImageDraw, rng: np.random.Generator, ground: Colour, ink: Colour
+) -> None:
+    """A band, with a logo and two lines of "text" on the front and on the back."""
+    draw.rectangle((0, 70, SIDE, 190), ink)
+    for x in (20, 148):
+        corners = int(rng.integers(3, 9))
+        draw.regular_polygon((x + 44, 112, 32), corners, fill=ground)
+        for y in (154, 170):
+            draw.line((x, y, x + rng.uniform(50, 90), y), ground, 6)
+
+
+def draw_posters(draw: ImageDraw.ImageDraw, rng: np.random.Generator, ink: Colour) -> None:
+    for _ in range(7):
         x, y, w, h = rng.uniform([0, 70, 12, 24], [SIDE - 30, 170, 30, 50])
         draw.rectangle((x, y, x + w, y + h), any_colour(rng), ink)
         draw.ellipse((x + 3, y + 6, x + w - 3, y + h / 1.5), any_colour(rng))
-    cells, depth = ((90, 3), 0.16) if pattern == "wood" else ((24, 24), 0.06)
+
+
+def grain(rng: np.random.Generator, cells: tuple[int, int], depth: float) -> np.ndarray:
+    """(SIDE, SIDE, 1): smooth noise that darkens by up to about `depth`."""
     noise = Image.fromarray(rng.uniform(1 - depth, 1, cells).astype(np.float32))
-    grain = np.asarray(noise.resize((SIDE, SIDE), Image.Resampling.BICUBIC))[..., None]
-    return (np.asarray(image) * grain.clip(0, 1)).astype(np.uint8)
+    smooth = noise.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+    return np.asarray(smooth)[..., None].clip(0, 1)

@@ -10,6 +10,7 @@ import numpy as np
 
 Shape = Literal["ball", "box", "cone", "cup"]  # a cup is a cone with its top left open
 FAR = np.float32(1e9)
+CAP_HEIGHTS = {"ball": (), "cone": (-1, 1), "cup": (-1,)}
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Part:
     texture: int
     top: float = 1.0  # a cone's radius at its top; 1 makes a cylinder
 
-    def moved(self, turn: np.ndarray, shift: np.ndarray) -> "Part":
-        return replace(self, axes=turn @ self.axes, centre=turn @ self.centre + shift)
+    def moved(self, rotation: np.ndarray, shift: np.ndarray) -> "Part":
+        return replace(self, axes=rotation @ self.axes, centre=rotation @ self.centre + shift)
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Thing:
     parts: list[Part]
     id: int = 0  # its value in the masks
 
-    def ball(self) -> tuple[np.ndarray, float]:
-        """Centre and radius of a ball that holds it."""
+    def bounding_sphere(self) -> tuple[np.ndarray, float]:
+        """Its centre and radius."""
         centre = np.mean([part.centre for part in self.parts], axis=0)
-        reach = [
-            np.linalg.norm(p.centre - centre) + np.linalg.norm(p.axes) * max(1, p.top)
-            for p in self.parts
-        ]
-        return centre, float(max(reach))
+        reaches = []
+        for part in self.parts:
+            part_radius = np.linalg.norm(part.axes) * max(1, part.top)
+            reaches.append(np.linalg.norm(part.centre - centre) + part_radius)
+        return centre, float(max(reaches))
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,41 @@ class Camera:
     roll: float = 0.0
 
     def scaled(self, scale: float) -> "Camera":
-        width, height = (2 * round(side * scale / 2) for side in (self.width, self.height))
-        return replace(self, width=width, height=height)  # H.264 needs even sides
+        width = 2 * round(self.width * scale / 2)  # H.264 needs even sides
+        height = 2 * round(self.height * scale / 2)
+        return replace(self, width=width, height=height)
 
     def rays(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Unit directions (3, N) through points of the picture, given in pixels."""
-        u, v = (2 * x - self.width) / self.width, (2 * y - self.height) / self.width
-        half = float(np.radians(self.degrees)) / 2
+        u = (2 * x - self.width) / self.width  # from -1 to 1 across the width
+        v = (2 * y - self.height) / self.width
+        half_fov = float(np.radians(self.degrees)) / 2
         if self.fisheye:  # the angle off the axis grows with the distance from the middle
             r = np.hypot(u, v) + 1e-9
-            local = np.stack([u / r * np.sin(r * half), v / r * np.sin(r * half), np.cos(r * half)])
+            angle = r * half_fov
+            local = np.stack([u / r * np.sin(angle), v / r * np.sin(angle), np.cos(angle)])
         else:
-            local = unit(np.stack([u, v, np.full_like(u, 1 / np.tan(half))]))
+            focal_length = 1 / np.tan(half_fov)
+            local = unit(np.stack([u, v, np.full_like(u, focal_length)]))
         ahead = unit(self.looks_at - self.eye)
         right = unit(np.cross(ahead, [0, 0, 1]))
-        basis = np.stack([right, np.cross(ahead, right), ahead], axis=1) @ turn_about_z(self.roll)
-        return transform(basis, local)
+        down = np.cross(ahead, right)
+        camera_to_world = np.stack([right, down, ahead], axis=1) @ turn_about_z(self.roll)
+        return transform(camera_to_world, local)
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """(3, N) and (3, N) -> (N,)."""
+    return (a * b).sum(axis=0)
 
 
 def unit(v: np.ndarray) -> np.ndarray:
-    return v / np.sqrt((v * v).sum(axis=0) + 1e-18)
+    return v / np.sqrt(dot(v, v) + 1e-18)
+
+
+def as_column(point: np.ndarray) -> np.ndarray:
+    """(3,) -> (3, 1) float32, to broadcast against the rays."""
+    return point.astype(np.float32)[:, None]
 
 
 def transform(matrix: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -79,106 +95,165 @@ def transform(matrix: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 
 def turn_about_z(angle: float) -> np.ndarray:
-    cos, sin = np.cos(angle), np.sin(angle)
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
 
 
 def to_local(part: Part, origin: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rays' origin (3, 1) and directions (3, N) in the frame where the part fills [-1, 1]^3."""
     inverse = np.linalg.inv(part.axes)
-    return (inverse @ (origin - part.centre)).astype(np.float32)[:, None], transform(inverse, rays)
+    return as_column(inverse @ (origin - part.centre)), transform(inverse, rays)
 
 
 def intersect(part: Part, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
-    """How far each ray travels before it meets the part's surface: (N,), FAR for a miss."""
+    """The t at which each ray o + t d meets the part's surface: (N,), FAR for a miss."""
     o, d = to_local(part, origin, rays)
     if part.shape == "box":
-        low, high = (-1 - o) / d, (1 - o) / d
-        enter, leave = np.minimum(low, high).max(axis=0), np.maximum(low, high).min(axis=0)
-        return np.where((enter < leave) & (leave > 0), np.where(enter > 0, enter, leave), FAR)
-    skip = -(o * d).sum(axis=0) / (d * d).sum(axis=0)  # solving from nearby keeps float32 exact
+        return intersect_box(o, d)
+    return intersect_quadric(part, o, d)
+
+
+def intersect_box(o: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """The slab test: a ray is in the box while it is between all three pairs of faces."""
+    low = (-1 - o) / d  # (3, N)
+    high = (1 - o) / d
+    enter = np.minimum(low, high).max(axis=0)  # (N,)
+    leave = np.maximum(low, high).min(axis=0)
+    first_ahead = np.where(enter > 0, enter, leave)  # the room is seen from inside
+    return np.where((enter < leave) & (leave > 0), first_ahead, FAR)
+
+
+def intersect_quadric(part: Part, o: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """A ball, or a cone's side, is met where a t^2 + 2 b t + c = 0. A cone also has flat caps."""
+    skip = -dot(o, d) / dot(d, d)  # solving from the nearest point keeps float32 exact
     o = o + skip * d
-    slope = float(part.top - 1) / 2  # a cone's radius at height z is 1 + slope * (z + 1)
-    radius, growth = 1 + slope * (o[2] + 1), slope * d[2]
+    slope = float(part.top - 1) / 2
+    radius = 1 + slope * (o[2] + 1)  # the cone's, at the height of o
+    growth = slope * d[2]  # of that radius, along the ray
     if part.shape == "ball":
-        a, b, c = (d * d).sum(axis=0), 0 * skip, (o * o).sum(axis=0) - 1
+        a = dot(d, d)
+        b = 0 * skip  # at the nearest point, o is perpendicular to d
+        c = dot(o, o) - 1
     else:
         a = d[0] ** 2 + d[1] ** 2 - growth**2
         b = o[0] * d[0] + o[1] * d[1] - radius * growth
         c = o[0] ** 2 + o[1] ** 2 - radius**2
     root = np.sqrt(b * b - a * c)  # NaN for a miss, which fails every test below
-    hits = [(t, abs(o[2] + t * d[2]) <= 1) for t in ((-b - root) / a, (-b + root) / a)]
-    for z in {"ball": (), "cone": (-1, 1), "cup": (-1,)}[part.shape]:
-        t = (z - o[2]) / d[2]
-        hits.append((t, np.hypot(o[0] + t * d[0], o[1] + t * d[1]) <= radius + t * growth))
-    return np.min([np.where(ok & (t + skip > 0), t + skip, FAR) for t, ok in hits], axis=0)
+
+    def distance(t: np.ndarray, on_part: np.ndarray) -> np.ndarray:
+        return np.where(on_part & (t + skip > 0), t + skip, FAR)
+
+    distances = []
+    for t in ((-b - root) / a, (-b + root) / a):
+        height = o[2] + t * d[2]
+        distances.append(distance(t, abs(height) <= 1))
+    for cap_height in CAP_HEIGHTS[part.shape]:
+        t = (cap_height - o[2]) / d[2]
+        off_axis = np.hypot(o[0] + t * d[0], o[1] + t * d[1])
+        distances.append(distance(t, off_axis <= radius + t * growth))
+    return np.min(distances, axis=0)
 
 
 def trace(
     things: list[Thing], origin: np.ndarray, rays: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each ray: the distance to the first part that it meets, and that part's number."""
-    depth, which, number = np.full(rays.shape[1], FAR), np.zeros(rays.shape[1], np.int16), 0
+    depth = np.full(rays.shape[1], FAR)
+    part_numbers = np.zeros(rays.shape[1], np.int16)
+    number = 0
     for thing in things:
-        centre, radius = thing.ball()
-        tangent = float(((centre - origin) ** 2).sum() - radius**2)
-        reach = tangent**0.5 if tangent > 0 else -np.inf
-        near = np.flatnonzero(transform(centre - origin, rays) > reach)  # rays that meet its ball
+        # Only the rays that meet the bounding sphere are tested. From inside it, all do.
+        centre, radius = thing.bounding_sphere()
+        tangent_squared = float(((centre - origin) ** 2).sum() - radius**2)
+        tangent = tangent_squared**0.5 if tangent_squared > 0 else -np.inf
+        near = np.flatnonzero(transform(centre - origin, rays) > tangent)
         directions = rays.take(near, axis=1)
         for part in thing.parts:
             with np.errstate(divide="ignore", invalid="ignore"):
                 t = intersect(part, origin, directions)
             closer = t < depth[near]
-            depth[near[closer]], which[near[closer]] = t[closer], number
+            depth[near[closer]] = t[closer]
+            part_numbers[near[closer]] = number
             number += 1
-    return depth, which
+    return depth, part_numbers
 
 
-def surface(part: Part, p: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def surface(part: Part, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Normals (3, N) and texture coordinates u, v in [-1, 1], at points in the part's own frame."""
-    x, y, z = p[0], p[1], p[2]
-    normal, u, v = p, np.arctan2(y, x) / np.pi, z
+    x = points[0]
+    y = points[1]
+    z = points[2]
     if part.shape == "box":
-        face = abs(p) == abs(p).max(axis=0)
-        normal, u, v = p * face, np.where(face[0], y, x), np.where(face[2], y, z)
-    elif part.shape != "ball":
-        side = np.stack([x, y, np.hypot(x, y) * float(1 - part.top) / 2])
-        cap = abs(z) > 0.998
-        normal = np.where(cap, np.array([[0], [0], [1]], np.float32), side)
-        u, v = u * ~cap, np.where(cap, 0.97, v)
+        face = abs(points) == abs(points).max(axis=0)  # (3, N): the axis that each point faces
+        normal = points * face
+        u = np.where(face[0], y, x)
+        v = np.where(face[2], y, z)
+    elif part.shape == "ball":
+        normal = points
+        u = np.arctan2(y, x) / np.pi
+        v = z
+    else:
+        on_cap = abs(z) > 0.998
+        cap_normal = np.array([[0], [0], [1]], np.float32)
+        side_normal = np.stack([x, y, np.hypot(x, y) * float(1 - part.top) / 2])
+        normal = np.where(on_cap, cap_normal, side_normal)
+        u = np.where(on_cap, 0, np.arctan2(y, x) / np.pi)  # a cap has one texel's colour
+        v = np.where(on_cap, 0.97, z)
     return unit(transform(np.linalg.inv(part.axes).T, normal)), u, v
+
+
+def sample_texture(texture: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """The nearest texels (3, N). Squaring stands for the step from sRGB to linear light."""
+    side = len(texture)
+    column = ((1 + u) * side / 2).astype(int).clip(0, side - 1)
+    row = ((1 - v) * side / 2).astype(int).clip(0, side - 1)
+    return (texture[row, column].T / 255) ** 2
 
 
 def shade(
     things: list[Thing], textures: np.ndarray, lamp: np.ndarray, eye: np.ndarray, rays: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The colour (3, N) and the object id (N,) that each ray sees. things[0] is the room."""
-    depth, which = trace(things, eye, rays)
-    normal, colour = np.empty_like(rays), np.empty_like(rays)
-    ids, side = np.zeros(len(depth), np.uint8), textures.shape[1]
-    for number, (thing, part) in enumerate((t, p) for t in things for p in t.parts):
-        if len(hit := np.flatnonzero(which == number)):
+    depth, part_numbers = trace(things, eye, rays)
+    normal = np.empty_like(rays)
+    albedo = np.empty_like(rays)
+    ids = np.zeros(len(depth), np.uint8)
+    parts = [(thing.id, part) for thing in things for part in thing.parts]
+    for number, (object_id, part) in enumerate(parts):
+        hit = np.flatnonzero(part_numbers == number)
+        if len(hit):
             o, d = to_local(part, eye, rays.take(hit, axis=1))
             normal[:, hit], u, v = surface(part, o + depth[hit] * d)
-            column, row = (((1 + w) * side / 2).astype(int).clip(0, side - 1) for w in (u, -v))
-            colour[:, hit], ids[hit] = (textures[part.texture, row, column].T / 255) ** 2, thing.id
-    normal *= -np.sign((normal * rays).sum(axis=0))  # the inside of a cup faces the eye too
-    points = eye.astype(np.float32)[:, None] + depth * rays
+            albedo[:, hit] = sample_texture(textures[part.texture], u, v)
+            ids[hit] = object_id
+    normal *= -np.sign(dot(normal, rays))  # the inside of a cup faces the eye too
+    points = as_column(eye) + depth * rays
 
-    from_lamp = points + 0.003 * normal - lamp.astype(np.float32)[:, None]
+    # Blinn-Phong shading, with hard shadows. Only the objects are glossy.
+    from_lamp = points + 0.003 * normal - as_column(lamp)  # lifted, so as not to shadow itself
     light = unit(from_lamp)
-    lit = trace(things[1:], lamp, light)[0] > (from_lamp * light).sum(axis=0)
-    direct = lit * (-(normal * light).sum(axis=0)).clip(0)
-    gloss = direct * (ids > 0) * (-(normal * unit(light + rays)).sum(axis=0)).clip(0.5) ** 48
-    ambient = 0.42 + 0.1 * normal[2] - 0.14 * (normal * rays).sum(axis=0)
-    for thing in (thing for thing in things if thing.id):  # each object hides some of the sky
-        centre, radius = thing.ball()
-        towards = centre.astype(np.float32)[:, None] - points
-        squared = (towards * towards).sum(axis=0) + 1e-9
-        hidden = (
-            (normal * towards).sum(axis=0).clip(0) * 0.35 * radius**2 / (squared * np.sqrt(squared))
-        )
-        ambient *= 1 - hidden.clip(0, 0.6) * (ids != thing.id)
-    return np.sqrt(colour * (ambient + 0.6 * direct) + 0.3 * gloss), ids
+    blocker_depth, _ = trace(things[1:], lamp, light)
+    lit = blocker_depth > dot(from_lamp, light)
+    diffuse = lit * (-dot(normal, light)).clip(0)
+    halfway = unit(light + rays)
+    specular = diffuse * (ids > 0) * (-dot(normal, halfway)).clip(0.5) ** 48
+
+    ambient = 0.42 + 0.1 * normal[2] - 0.14 * dot(normal, rays)
+    for thing in things:
+        if thing.id:
+            ambient *= 1 - ambient_occlusion(thing, points, normal) * (ids != thing.id)
+    return np.sqrt(albedo * (ambient + 0.6 * diffuse) + 0.3 * specular), ids
+
+
+def ambient_occlusion(thing: Thing, points: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    """(N,): about what share of the sky this thing hides from each point."""
+    centre, radius = thing.bounding_sphere()
+    towards = as_column(centre) - points
+    distance_squared = dot(towards, towards) + 1e-9
+    distance_cubed = distance_squared * np.sqrt(distance_squared)
+    hidden = dot(normal, towards).clip(0) * 0.35 * radius**2 / distance_cubed
+    return hidden.clip(0, 0.6)
 
 
 def photograph(
@@ -186,19 +261,25 @@ def photograph(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The picture (H, W, 3), and (H, W) the id of the object at the middle of each pixel."""
     shape = camera.height, camera.width
-    y, x = np.indices(shape, np.float32).reshape(2, -1) + 0.5
+    y, x = np.indices(shape, np.float32).reshape(2, -1) + 0.5  # (H * W,) each
     colour, ids = shade(things, textures, lamp, camera.eye, camera.rays(x, y))
 
-    # Smooth the edges with three more rays, only where neighbouring pixels differ.
-    picture = colour.reshape(3, *shape)
-    edges = np.flatnonzero(np.abs(np.gradient(picture, axis=(1, 2))).sum(axis=0).max(axis=0) > 0.04)
-    dx, dy = np.array([[-0.38, 0.1, 0.28], [-0.1, 0.38, -0.28]], np.float32)[..., None]
-    rays = camera.rays((x[edges] + dx).ravel(), (y[edges] + dy).ravel())
-    extra = shade(things, textures, lamp, camera.eye, rays)[0].reshape(3, 3, -1)
-    colour[:, edges] = (colour[:, edges] + extra.sum(axis=1)) / 4
+    # Antialias with three more rays, only where neighbouring pixels differ.
+    gradient = np.gradient(colour.reshape(3, *shape), axis=(1, 2))  # (2, 3, H, W)
+    contrast = np.abs(gradient).sum(axis=0).max(axis=0)  # (H, W)
+    edges = np.flatnonzero(contrast > 0.04)
+    dx = np.array([[-0.38], [0.1], [0.28]], np.float32)
+    dy = np.array([[-0.1], [0.38], [-0.28]], np.float32)
+    rays = camera.rays((x[edges] + dx).ravel(), (y[edges] + dy).ravel())  # (3, 3 * edges)
+    samples, _ = shade(things, textures, lamp, camera.eye, rays)
+    samples = samples.reshape(3, 3, -1)  # (channels, samples, edges)
+    colour[:, edges] = (colour[:, edges] + samples.sum(axis=1)) / 4
 
     if camera.fisheye:  # the lens's circle falls short of the corners
         r = np.hypot(2 * x - camera.width, 2 * y - camera.height) / camera.width
-        colour *= ((1.3 - r) * 12).clip(0, 1) * (1 - 0.12 * r * r)
+        rim = ((1.3 - r) * 12).clip(0, 1)
+        vignette = 1 - 0.12 * r * r
+        colour *= rim * vignette
         ids[r > 1.28] = 0
-    return (colour.T.clip(0, 1) * 255).astype(np.uint8).reshape(*shape, 3), ids.reshape(shape)
+    picture = (colour.T.clip(0, 1) * 255).astype(np.uint8)  # (H * W, 3)
+    return picture.reshape(*shape, 3), ids.reshape(shape)

@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from render.props import SIDE, Design, build_prop, hsv
-from render.rays import Part, Thing
-from render.world import SPOTS, TABLE, UP, World, solid
+from render.rays import Thing
+from render.world import SPOTS, TABLE, UP, Prop, World, solid
 
-STEEL, MAT = (185, 190, 198), (70, 80, 85)
+STEEL = (185, 190, 198)
+MAT = (70, 80, 85)
 PAINTS = [hsv(i / 8, 0.8, 0.9) for i in range(8)]  # one for each tool
 TOOLS: dict[str, Design] = {
     "hammer": [("box", (7, 0, 2), (2, 6, 2), 1, 1), ("box", (-2, 0, 1.5), (9, 1.2, 1.2), 1, 0)],
@@ -22,34 +23,43 @@ TOOLS: dict[str, Design] = {
     "anvil": [("box", (0, 0, 2), (3, 2.5, 2), 1, 1), ("box", (1, 0, 5), (7, 2.8, 1.2), 1, 0)],
     "spanner": [
         ("box", (0, 0, 1), (8, 1.3, 1), 1, 0),
-        *[("cup", (x, 0, 1), (2.6, 2.6, 1), 1, 1) for x in (-9, 9)],
+        ("cup", (-9, 0, 1), (2.6, 2.6, 1), 1, 1),
+        ("cup", (9, 0, 1), (2.6, 2.6, 1), 1, 1),
     ],
     "clamp": [
         ("box", (0, -4, 1.5), (6, 1.2, 1.6), 1, 0),
-        *[("box", (x, 0, 1.5), (1.2, 4, 1.5), 1, 1) for x in (-5, 5)],
+        ("box", (-5, 0, 1.5), (1.2, 4, 1.5), 1, 1),
+        ("box", (5, 0, 1.5), (1.2, 4, 1.5), 1, 1),
     ],
 }
 
 
 def printed_mat() -> np.ndarray:
-    rng, image = np.random.default_rng(0), Image.new("RGB", (SIDE, SIDE), MAT)
+    rng = np.random.default_rng(0)
+    image = Image.new("RGB", (SIDE, SIDE), MAT)
+    draw = ImageDraw.Draw(image)
     for colour in [*PAINTS, STEEL] * 6:
-        circle = (*rng.uniform(0, SIDE, 2), rng.uniform(7, 16))
-        ImageDraw.Draw(image).regular_polygon(circle, int(rng.integers(3, 7)), fill=colour)
+        x, y = rng.uniform(0, SIDE, 2)
+        radius = rng.uniform(7, 16)
+        corners = int(rng.integers(3, 7))
+        draw.regular_polygon((x, y, radius), corners, fill=colour)
     return np.asarray(image)
 
 
 class Workshop(World):
     def furnish(self) -> list[Thing]:
         self.textures.append(printed_mat())
-        mat = solid("box", TABLE[2] * UP, (*TABLE[:2] * 0.97, 0.001), len(self.textures) - 1)
+        half = (0.97 * TABLE[0], 0.97 * TABLE[1], 0.001)
+        mat = solid("box", TABLE[2] * UP, half, texture=len(self.textures) - 1)
         return [Thing([mat]), *super().furnish()]
 
-    def lay_table(self) -> list[tuple[list[Part], float, np.ndarray]]:
-        steel, objects = self.texture("plain", STEEL), []
-        for tool, colour, spot in zip(
-            TOOLS.values(), PAINTS, self.rng.permutation(SPOTS), strict=False
-        ):
-            parts = build_prop(tool, np.ones(3), (self.texture("plain", colour), steel))
-            objects.append((parts, self.rng.uniform(0, 2 * np.pi), self.near(spot)))
+    def lay_table(self) -> list[Prop]:
+        steel = self.texture("plain", STEEL)
+        spots = self.rng.permutation(SPOTS)
+        objects = []
+        for tool, colour, spot in zip(TOOLS.values(), PAINTS, spots, strict=False):
+            paintwork = self.texture("plain", colour)
+            parts = build_prop(tool, np.ones(3), (paintwork, steel))
+            heading = self.rng.uniform(0, 2 * np.pi)
+            objects.append(Prop(parts, heading, self.near(spot)))
         return objects
