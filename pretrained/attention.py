@@ -13,8 +13,17 @@ TILE = 2**23  # entries of the matrix that exist at once
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """All are (B, heads, N, d). Memory is linear in N."""
     row = k.shape[:3].numel()  # entries for one query position, over the batch and the heads
-    kept = q.requires_grad and q.shape[2] * row > TILE  # the backward pass would need every tile
-    if not (FUSED_IS_SLOW and v.is_cpu and v.dtype == torch.bfloat16) or kept or 64 * row > TILE:
+    tiles_are_faster = FUSED_IS_SLOW and v.is_cpu and v.dtype == torch.bfloat16
+    tiles_are_thin = 64 * row > TILE
+    backward_keeps_tiles = q.requires_grad and q.shape[2] * row > TILE
+    if not tiles_are_faster or tiles_are_thin or backward_keeps_tiles:
         return F.scaled_dot_product_attention(q, k, v)
-    q, k, v = (q * q.shape[-1] ** -0.5).to(v), k.to(v).contiguous(), v.contiguous()
-    return torch.cat([(rows @ k.mT).softmax(-1) @ v for rows in q.split(TILE // row, 2)], dim=2)
+
+    q = (q * q.shape[-1] ** -0.5).to(v)
+    k = k.to(v).contiguous()
+    v = v.contiguous()
+    tiles = []
+    for queries in q.split(TILE // row, dim=2):  # (B, heads, n, d)
+        # One expression, so that each (B, heads, n, N) matrix is freed before the next is made.
+        tiles.append((queries @ k.mT).softmax(-1) @ v)
+    return torch.cat(tiles, dim=2)

@@ -62,8 +62,10 @@ CONVNEXT_KEYS = [  # we keep Meta's names
 
 def normalise(image: Tensor) -> Tensor:
     """(..., 3, H, W) in [0, 1] -> what DINO and SAM 2 expect (ImageNet's mean and deviation)."""
-    mean, deviation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    return torch.stack([(image[..., c, :, :] - mean[c]) / deviation[c] for c in range(3)], dim=-3)
+    mean = (0.485, 0.456, 0.406)
+    std = (0.229, 0.224, 0.225)
+    channels = [(image[..., c, :, :] - mean[c]) / std[c] for c in range(3)]
+    return torch.stack(channels, dim=-3)
 
 
 def load_dino(name: str) -> ViT | ConvNeXt:
@@ -88,19 +90,22 @@ def load_dino(name: str) -> ViT | ConvNeXt:
 
 
 def load_vit(name: str) -> ViT:
-    if not isinstance(vit := load_dino(name), ViT):
+    vit = load_dino(name)
+    if not isinstance(vit, ViT):
         raise UserError(f"{name} is of another architecture: give a DINO ViT")
     return vit
 
 
 def vit_from_hub(config: dict[str, Any], state: State, name: str) -> ViT:
     state = rename(state, HUB_VIT_KEYS)
-    width, heads = config["hidden_size"], config["num_attention_heads"]
+    width = config["hidden_size"]
+    heads = config["num_attention_heads"]
     for i in range(config["num_hidden_layers"]):  # q, k and v become one matrix
         parts = [f"blocks.{i}.{part}" for part in "qkv"]
         has_bias = torch.tensor([f"{part}.bias" in state for part in parts])
         biases = [state.pop(f"{part}.bias", torch.zeros(width)) for part in parts]
-        state[f"blocks.{i}.qkv.weight"] = torch.cat([state.pop(f"{p}.weight") for p in parts])
+        weights = [state.pop(f"{part}.weight") for part in parts]
+        state[f"blocks.{i}.qkv.weight"] = torch.cat(weights)
         state[f"blocks.{i}.qkv.bias"] = torch.cat(biases)
         state[f"blocks.{i}.bias_mask"] = has_bias.repeat_interleave(width)
     if "embed.table" not in state:
@@ -110,7 +115,8 @@ def vit_from_hub(config: dict[str, Any], state: State, name: str) -> ViT:
 
 def vit_from_meta(state: State, name: object, **numerics: Any) -> ViT:
     state = rename(state, META_VIT_KEYS)
-    heads = state["embed.cls"].shape[-1] // (4 * len(state["periods"]))
+    head_width = 4 * len(state["periods"])
+    heads = state["embed.cls"].shape[-1] // head_width
     return vit_from(state, name, heads=heads, **numerics)
 
 
@@ -122,6 +128,9 @@ def vit_from(state: State, name: object, **given: Any) -> ViT:
     if "embed.registers" in state and state["embed.registers"].numel() == 0:
         del state["embed.registers"]
     width, mlp = state["blocks.0.fc2.weight"].shape
+    table_side = 0
+    if "embed.table" in state:  # (1, 1 + side * side, D)
+        table_side = int((state["embed.table"].shape[1] - 1) ** 0.5)
     cfg = ViTConfig(
         width=width,
         depth=sum(key.endswith("scale1") for key in state),
@@ -129,7 +138,7 @@ def vit_from(state: State, name: object, **given: Any) -> ViT:
         gated=len(state["blocks.0.fc1.weight"]) == 2 * mlp,
         patch=state["embed.patches.weight"].shape[-1],
         registers=state["embed.registers"].shape[1] if "embed.registers" in state else 0,
-        table=int((state["embed.table"].shape[1] - 1) ** 0.5) if "embed.table" in state else 0,
+        table=table_side,
         **given,
     )
     with torch.device("meta"):
@@ -140,10 +149,12 @@ def vit_from(state: State, name: object, **given: Any) -> ViT:
 def convnext_from(state: State, name: object) -> ConvNeXt:
     state = rename(state, CONVNEXT_KEYS)
     scales = [key for key in state if key.endswith("gamma")]  # one a block
-    cfg = ConvNeXtConfig(
-        widths=tuple(len(state[f"stages.{s}.0.gamma"]) for s in range(3)),
-        depths=tuple(sum(key.startswith(f"stages.{s}.") for key in scales) for s in range(3)),
-    )
+    widths = []
+    depths = []
+    for stage in range(3):
+        widths.append(len(state[f"stages.{stage}.0.gamma"]))
+        depths.append(sum(key.startswith(f"stages.{stage}.") for key in scales))
+    cfg = ConvNeXtConfig(tuple(widths), tuple(depths))
     with torch.device("meta"):
         convnext = ConvNeXt(cfg)
     return load_strict(convnext, state, name)

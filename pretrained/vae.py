@@ -26,11 +26,13 @@ class CausalConv(nn.Conv3d):
 
     def forward(self, x: Tensor) -> Tensor:
         reach = min(self.kernel_size[0], x.shape[2])  # a short clip never meets the earlier taps
-        x = F.pad(x, (0, 0, 0, 0, reach - 1, 0))
+        x = F.pad(x, (0, 0, 0, 0, reach - 1, 0))  # (B, C, reach - 1 + T, H, W)
         return F.conv3d(x, self.weight[:, :, -reach:], self.bias, padding=self.padding)
 
 
-class Norm(nn.Module):
+class RMSNorm(nn.Module):
+    """Over the channels."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.ones(width))
@@ -41,18 +43,23 @@ class Norm(nn.Module):
 
 
 def each_frame(layer: nn.Module, x: Tensor) -> Tensor:
-    return layer(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
+    """Apply a 2D layer to every frame."""
+    frames = x.transpose(1, 2).flatten(0, 1)  # (B * T, C, H, W)
+    frames = layer(frames).unflatten(0, (len(x), -1))  # (B, T, C', H', W')
+    return frames.transpose(1, 2)
 
 
 class Residual(nn.Module):
     def __init__(self, width: int, out: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = Norm(width), CausalConv(width, out)
-        self.norm2, self.conv2 = Norm(out), CausalConv(out, out)
+        self.norm1 = RMSNorm(width)
+        self.conv1 = CausalConv(width, out)
+        self.norm2 = RMSNorm(out)
+        self.conv2 = CausalConv(out, out)
         self.conv_shortcut = nn.Conv3d(width, out, 1) if width != out else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.conv1(F.silu(self.norm1(x)))
+        hidden = self.conv1(F.silu(self.norm1(x)))  # (B, out, T, H, W)
         return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(hidden)))
 
 
@@ -61,11 +68,13 @@ class FrameAttention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = Norm(width)
-        self.to_qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm = RMSNorm(width)
+        self.to_qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.to_qkv(self.norm(x).flatten(3).permute(0, 2, 3, 1)).chunk(3, dim=-1)
+        tokens = self.norm(x).flatten(3).permute(0, 2, 3, 1)  # (B, T, H * W, C)
+        q, k, v = self.to_qkv(tokens).chunk(3, dim=-1)
         attended = self.proj(F.scaled_dot_product_attention(q, k, v))  # (B, T, H * W, C)
         return x + attended.permute(0, 3, 1, 2).reshape(x.shape)
 
@@ -77,9 +86,9 @@ class Down(nn.Module):
         self.time_conv = nn.Conv3d(width, width, (3, 1, 1), (2, 1, 1)) if in_time else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = each_frame(self.resample, x)
+        x = each_frame(self.resample, x)  # (B, C, T, H / 2, W / 2)
         if self.time_conv and x.shape[2] > 1:  # frame 0 passes untouched, and opens a window too
-            x = torch.cat([x[:, :, :1], self.time_conv(x)], dim=2)
+            x = torch.cat([x[:, :, :1], self.time_conv(x)], dim=2)  # T becomes 1 + (T - 1) / 2
         return x
 
 
@@ -92,55 +101,74 @@ class Up(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.time_conv and x.shape[2] > 1:  # each frame but the first becomes two
-            pairs = torch.stack(self.time_conv(x[:, :, 1:]).chunk(2, dim=1), dim=3)
-            x = torch.cat([x[:, :, :1], pairs.flatten(2, 3)], dim=2)
-        return each_frame(self.resample, x)
+            doubled = self.time_conv(x[:, :, 1:])  # (B, 2C, T - 1, H, W)
+            pairs = torch.stack(doubled.chunk(2, dim=1), dim=3)  # (B, C, T - 1, 2, H, W)
+            x = torch.cat([x[:, :, :1], pairs.flatten(2, 3)], dim=2)  # (B, C, 2T - 1, H, W)
+        return each_frame(self.resample, x)  # C halves, and H and W double
 
 
 def middle(width: int) -> nn.Sequential:
     return nn.Sequential(Residual(width, width), FrameAttention(width), Residual(width, width))
 
 
-def residuals(width: int, out: int, count: int) -> list[nn.Module]:
-    return [Residual(out if i else width, out) for i in range(count)]
+def residuals(width: int, out: int, count: int) -> nn.Sequential:
+    blocks = nn.Sequential()
+    for _ in range(count):
+        blocks.append(Residual(width, out))
+        width = out
+    return blocks
 
 
 class Encoder(nn.Sequential):
+    """(B, 3, 1 + 4k, H, W) -> (B, 2C, 1 + k, H / 8, W / 8). The layers run in the order given."""
+
     def __init__(self, cfg: VAEConfig) -> None:
         super().__init__()
-        self.conv_in = CausalConv(3, width := cfg.widths[0])
+        width = cfg.widths[0]
+        self.conv_in = CausalConv(3, width)
         self.down_blocks = nn.Sequential()
         for level, out in enumerate(cfg.widths):
-            self.down_blocks += nn.Sequential(*residuals(width, out, cfg.depth))
+            self.down_blocks.extend(residuals(width, out, cfg.depth))
             if level < 3:
                 self.down_blocks.append(Down(out, in_time=level > 0))
             width = out
-        self.mid_block, self.norm_out, self.silu = middle(width), Norm(width), nn.SiLU()
+        self.mid_block = middle(width)
+        self.norm_out = RMSNorm(width)
+        self.silu = nn.SiLU()
         self.conv_out = CausalConv(width, 2 * cfg.channels)
 
 
 class Decoder(nn.Sequential):
+    """(B, C, 1 + k, h, w) -> (B, 3, 1 + 4k, 8h, 8w). The layers run in the order given."""
+
     def __init__(self, cfg: VAEConfig) -> None:
         super().__init__()
-        self.conv_in = CausalConv(cfg.channels, width := cfg.widths[-1])
-        self.mid_block, self.up_blocks = middle(width), nn.Sequential()
+        width = cfg.widths[-1]
+        self.conv_in = CausalConv(cfg.channels, width)
+        self.mid_block = middle(width)
+        self.up_blocks = nn.Sequential()
         for level, out in enumerate(reversed(cfg.widths)):
-            self.up_blocks.append(block := nn.Sequential(*residuals(width, out, cfg.depth + 1)))
+            block = residuals(width, out, cfg.depth + 1)
             if level < 3:
                 block.add_module("up", Up(out, in_time=level < 2))
+            self.up_blocks.append(block)
             width = out // 2
-        self.norm_out, self.silu, self.conv_out = Norm(out), nn.SiLU(), CausalConv(out, 3)
+        self.norm_out = RMSNorm(cfg.widths[0])
+        self.silu = nn.SiLU()
+        self.conv_out = CausalConv(cfg.widths[0], 3)
 
 
 class WanVAE(nn.Module):
     stride = 4, 8  # frames, and pixels along each side, of one latent cell
-    spacing = 1  # between the RoPE places of two latent frames
+    spacing = 1  # between the RoPE positions of two latent frames
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, cfg: VAEConfig) -> None:
         super().__init__()
-        self.encoder, self.decoder, self.channels = Encoder(cfg), Decoder(cfg), cfg.channels
+        self.channels = cfg.channels
+        self.encoder = Encoder(cfg)
+        self.decoder = Decoder(cfg)
         self.quant_conv = nn.Conv3d(2 * cfg.channels, 2 * cfg.channels, 1)
         self.post_quant_conv = nn.Conv3d(cfg.channels, cfg.channels, 1)
         self.register_buffer("mean", torch.zeros(cfg.channels, 1, 1, 1))
@@ -149,8 +177,11 @@ class WanVAE(nn.Module):
     def encode(self, video: Tensor) -> Tensor:
         """Pixels in [-1, 1] -> the mean of their latent, standardised."""
         assert video.shape[2] % 4 == 1, "the frames beyond 1 + 4k would be lost"
-        z = self.quant_conv(self.encoder(video))[:, : self.channels]
+        moments = self.quant_conv(self.encoder(video))  # (B, 2C, Tz, h, w): mean, log-variance
+        z = moments[:, : self.channels]  # (B, C, Tz, h, w)
         return (z - self.mean) / self.deviation
 
     def decode(self, z: Tensor) -> Tensor:
-        return self.decoder(self.post_quant_conv(z * self.deviation + self.mean)).clamp(-1, 1)
+        """A standardised latent (B, C, Tz, h, w) -> pixels (B, 3, T, H, W) in [-1, 1]."""
+        z = z * self.deviation + self.mean
+        return self.decoder(self.post_quant_conv(z)).clamp(-1, 1)

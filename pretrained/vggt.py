@@ -18,74 +18,107 @@ DINO_KEYS = [
     (r"^pos_embed", "embed.table"),
     *META_VIT_KEYS,
 ]
-BLOCK_KEYS = [(r"ls(\d)\.gamma", r"scale\1"), (r"(attn|mlp)\.", "")]
+BLOCK_KEYS = [
+    (r"^patch_embed\.", None),  # DINO's
+    (r"attn\.qkv\.bias_mask", "bias_mask"),
+    (r"ls(\d)\.gamma", r"scale\1"),
+    (r"(attn|mlp)\.", ""),
+]
+
+
+def rotate_2d(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The first half of a head turns with the row, and the second with the column."""
+    x_row, x_column = x.chunk(2, dim=-1)  # (B, heads, N, d / 2) each
+    cos_row, cos_column = cos.chunk(2, dim=-1)  # (N, d / 4) each
+    sin_row, sin_column = sin.chunk(2, dim=-1)
+    halves = [rotate(x_row, cos_row, sin_row), rotate(x_column, cos_column, sin_column)]
+    return torch.cat(halves, dim=-1)
 
 
 class AlternatingBlock(Block):
     def __init__(self, cfg: ViTConfig) -> None:
         super().__init__(cfg)
-        self.q_norm, self.k_norm = (nn.LayerNorm(cfg.width // cfg.heads, cfg.eps) for _ in range(2))
+        self.q_norm = nn.LayerNorm(cfg.width // cfg.heads, cfg.eps)
+        self.k_norm = nn.LayerNorm(cfg.width // cfg.heads, cfg.eps)
 
-    def place(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
-        """The first half of a head turns with the row, and the second with the column."""
+    def apply_rope(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
         assert rope
-        cos, sin = (part.chunk(2, dim=-1) for part in rope)
-
-        def turn(x: Tensor) -> Tensor:
-            return torch.cat(
-                [rotate(*half) for half in zip(x.chunk(2, -1), cos, sin, strict=True)], -1
-            )
-
-        return turn(self.q_norm(q)), turn(self.k_norm(k))
+        cos, sin = rope
+        return rotate_2d(self.q_norm(q), cos, sin), rotate_2d(self.k_norm(k), cos, sin)
 
 
 class VGGT(nn.Module):
     def __init__(self, dino: ViT, depth: int) -> None:
         super().__init__()
-        self.dino, cfg = dino, replace(dino.cfg, eps=1e-5)
+        self.dino = dino
+        cfg = replace(dino.cfg, eps=1e-5)
         # On the second axis: for the first picture, and for all the others.
         self.camera_token = nn.Parameter(torch.zeros(1, 2, 1, cfg.width))
         self.register_token = nn.Parameter(torch.zeros(1, 2, cfg.registers, cfg.width))
         self.frame_blocks = nn.ModuleList(AlternatingBlock(cfg) for _ in range(depth))
         self.global_blocks = nn.ModuleList(AlternatingBlock(cfg) for _ in range(depth))
 
-    def forward(self, images: Tensor, layer: int = -1) -> Tensor:
-        """(B, S, 3, H, W) in [0, 1] -> one layer's tokens (B, S, 5 + patches, 2D)."""
-        (B, S), cfg = images.shape[:2], self.dino.cfg
-        patches = self.dino(normalise(images.flatten(0, 1))).flatten(2).mT.unflatten(0, (B, S))
-        special = torch.cat([self.camera_token, self.register_token], dim=2)
-        x = torch.cat([special[:, [0] + [1] * (S - 1)].expand(B, -1, -1, -1), patches], dim=2)
+    def rope_angles(self, grid: tuple[int, int]) -> Tensor:
+        """(N, d / 2) for one picture. Patches count from (1, 1); special tokens are at (0, 0)."""
+        cfg = self.dino.cfg
+        h, w = grid
+        patch_positions = torch.cartesian_prod(torch.arange(1.0, h + 1), torch.arange(1.0, w + 1))
+        special_positions = torch.zeros(1 + cfg.registers, 2)
+        positions = torch.cat([special_positions, patch_positions])  # (N, 2)
+        angles = positions[..., None] / rope_periods(cfg.width // cfg.heads)  # (N, 2, d / 4)
+        return angles.flatten(1)
 
-        # Patches count from (1, 1), and the special tokens are at (0, 0).
-        places = torch.cartesian_prod(*(torch.arange(1.0, n + 1) for n in self.dino.grid(images)))
-        places = torch.cat([torch.zeros(special.shape[2], 2), places])
-        angles = (places[..., None] / rope_periods(cfg.width // cfg.heads)).flatten(1).to(x.device)
-        within = angles.cos(), angles.sin()
-        across = within[0].repeat(S, 1), within[1].repeat(S, 1)
-        for i in range(layer % len(self.frame_blocks) + 1):
-            alone = self.frame_blocks[i](x.flatten(0, 1), within).view(x.shape)
-            x = self.global_blocks[i](alone.flatten(1, 2), across).view(x.shape)
-        return torch.cat([alone, x], dim=-1)
+    def forward(self, images: Tensor, layer: int = -1) -> Tensor:
+        """S pictures (B, S, 3, H, W) in [0, 1] -> one layer's tokens (B, S, N, 2D).
+
+        A picture's N tokens are its camera token, four registers, and its patches.
+        """
+        B, S = images.shape[:2]
+        features = self.dino(normalise(images.flatten(0, 1)))  # (B * S, D, h, w)
+        patches = features.flatten(2).mT.unflatten(0, (B, S))  # (B, S, h * w, D)
+        special = torch.cat([self.camera_token, self.register_token], dim=2)  # (1, 2, 5, D)
+        first_or_other = [0] + [1] * (S - 1)
+        special = special[:, first_or_other].expand(B, -1, -1, -1)  # (B, S, 5, D)
+        x = torch.cat([special, patches], dim=2)  # (B, S, N, D)
+
+        angles = self.rope_angles(self.dino.grid(images)).to(x.device)
+        cos = angles.cos()
+        sin = angles.sin()
+        frame_rope = (cos, sin)
+        global_rope = (cos.repeat(S, 1), sin.repeat(S, 1))
+        last = layer % len(self.frame_blocks)
+        for i in range(last + 1):
+            within = self.frame_blocks[i](x.flatten(0, 1), frame_rope)  # (B * S, N, D)
+            within = within.view(x.shape)
+            across = self.global_blocks[i](within.flatten(1, 2), global_rope)  # (B, S * N, D)
+            x = across.view(x.shape)
+        return torch.cat([within, x], dim=-1)
+
+
+def under(prefix: str, state: State) -> State:
+    """The tensors whose keys have this prefix, without it."""
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def vggt_from(state: State, name: object) -> VGGT:
-    state = rename(state, [(r"^(?!aggregator\.)", None), (r"^aggregator\.", "")])
+    state = under("aggregator.", state)
     for key in [key for key in state if key.endswith("attn.qkv.bias")]:
         state[f"{key}_mask"] = torch.ones_like(state[key])
-    first = rename(state, [(r"^(?!patch_embed\.)", None), (r"^patch_embed\.", ""), *DINO_KEYS])
-    rest = rename(
-        state, [(r"^patch_embed\.", None), (r"attn\.qkv\.bias_mask", "bias_mask"), *BLOCK_KEYS]
-    )
+    dino_state = rename(under("patch_embed.", state), DINO_KEYS)
+    state = rename(state, BLOCK_KEYS)
     try:
-        heads = rest["camera_token"].shape[-1] // len(rest["frame_blocks.0.q_norm.weight"])
-        dino = vit_from(first, name, heads=heads, eps=1e-6)
+        heads = state["camera_token"].shape[-1] // len(state["frame_blocks.0.q_norm.weight"])
+        dino = vit_from(dino_state, name, heads=heads, eps=1e-6)
     except KeyError:
         raise UserError(f"{name} is of another architecture; give VGGT's weights") from None
+    blocks = sum(key.endswith("q_norm.bias") for key in state)
     with torch.device("meta"):
-        vggt = VGGT(dino, depth=sum(key.endswith("q_norm.bias") for key in rest) // 2)
-    return load_strict(vggt, rest | {f"dino.{k}": v for k, v in dino.state_dict().items()}, name)
+        vggt = VGGT(dino, depth=blocks // 2)
+    state |= dino.state_dict(prefix="dino.")
+    return load_strict(vggt, state, name)
 
 
 def load_vggt(name: str) -> VGGT:
     """name: a hub name, or a folder that holds model.safetensors."""
-    return vggt_from(read_safetensors(fetch(name, "model.safetensors"))[0], name)
+    state, _ = read_safetensors(fetch(name, "model.safetensors"))
+    return vggt_from(state, name)

@@ -1,6 +1,6 @@
 """The vision transformer of DINOv2 and DINOv3. dino.py loads its weights.
 
-The two differ only in how a patch knows its place: DINOv2 adds a learned table to the tokens, and
+The two differ only in how positions are encoded: DINOv2 adds a learned table to the tokens, and
 DINOv3 rotates queries and keys in every block (RoPE).
 """
 
@@ -37,12 +37,13 @@ class ViTConfig:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn channels c and c + d/2 of each patch by its angle c. x: (B, heads, N, d).
 
-    The patches are the last tokens; those in front have no place and are not turned.
+    The patches are the last tokens; those in front have no position and are not turned.
     """
-    prefix, patches = x.to(cos.dtype).split([x.shape[2] - len(cos), len(cos)], dim=2)
-    a, b = patches.chunk(2, dim=-1)
-    turned = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-    return torch.cat([prefix, turned], dim=2).to(x.dtype)
+    n_patches = len(cos)
+    prefix, patches = x.to(cos.dtype).split([x.shape[2] - n_patches, n_patches], dim=2)
+    a, b = patches.chunk(2, dim=-1)  # (B, heads, patches, d / 2) each
+    rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    return torch.cat([prefix, rotated], dim=2).to(x.dtype)
 
 
 class Block(nn.Module):
@@ -50,7 +51,8 @@ class Block(nn.Module):
 
     def __init__(self, cfg: ViTConfig) -> None:
         super().__init__()
-        self.heads, self.gated = cfg.heads, cfg.gated
+        self.heads = cfg.heads
+        self.gated = cfg.gated
         self.norm1 = nn.LayerNorm(cfg.width, cfg.eps)
         self.qkv = nn.Linear(cfg.width, 3 * cfg.width)
         # Zero where the pretrained model has no bias, so that training does not grow one.
@@ -62,20 +64,31 @@ class Block(nn.Module):
         self.fc2 = nn.Linear(cfg.mlp, cfg.width)
         self.scale2 = nn.Parameter(torch.ones(cfg.width))
 
-    def place(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
-        return (rotate(q, *rope), rotate(k, *rope)) if rope else (q, k)
+    def apply_rope(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+        if rope is None:
+            return q, k
+        cos, sin = rope
+        return rotate(q, cos, sin), rotate(k, cos, sin)
 
-    def forward(self, x: Tensor, rope: Rope) -> Tensor:
-        """x: (B, N, D)."""
-        qkv = F.linear(self.norm1(x), self.qkv.weight, self.qkv.bias * self.bias_mask)
-        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, d)
-        attended = attention(*self.place(q, k, rope), v).transpose(1, 2).flatten(2)
-        x = x + self.scale1 * self.proj(attended)
-        hidden = self.fc1(self.norm2(x))
+    def self_attention(self, x: Tensor, rope: Rope) -> Tensor:
+        qkv = F.linear(x, self.qkv.weight, self.qkv.bias * self.bias_mask)  # (B, N, 3D)
+        qkv = qkv.unflatten(-1, (3, self.heads, -1))  # (B, N, 3, heads, d)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # (B, heads, N, d) each
+        q, k = self.apply_rope(q, k, rope)
+        attended = attention(q, k, v)  # (B, heads, N, d)
+        return self.proj(attended.transpose(1, 2).flatten(2))  # (B, N, D)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        hidden = self.fc1(x)  # (B, N, mlp), or twice as wide if gated
         if self.gated:
             gate, up = hidden.chunk(2, dim=-1)
-            return x + self.scale2 * self.fc2(F.silu(gate) * up)
-        return x + self.scale2 * self.fc2(F.gelu(hidden))
+            return self.fc2(F.silu(gate) * up)
+        return self.fc2(F.gelu(hidden))
+
+    def forward(self, x: Tensor, rope: Rope) -> Tensor:
+        """x: (B, N, D). The scales are LayerScale's."""
+        x = x + self.scale1 * self.self_attention(self.norm1(x), rope)
+        return x + self.scale2 * self.mlp(self.norm2(x))
 
 
 class Embedding(nn.Module):
@@ -92,15 +105,16 @@ class Embedding(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         """(B, 3, H, W), normalised -> (B, N, D): the class token, registers, patches by row."""
         x = self.patches(image).float()  # (B, D, h, w)
-        prefix: Tensor = self.cls
+        prefix: Tensor = self.cls  # (1, 1, D)
         if self.cfg.table:
-            table = self.table[:, 1:].mT.unflatten(2, (self.cfg.table, -1))
+            table = self.table[:, 1:].mT.unflatten(2, (self.cfg.table, -1))  # (1, D, side, side)
             smooth = self.cfg.registers > 0  # only the models with registers were trained so
             x = x + F.interpolate(table, x.shape[2:], mode="bicubic", antialias=smooth)
             prefix = prefix + self.table[:, :1]
         if self.cfg.registers:
-            prefix = torch.cat([prefix, self.registers], dim=1)
-        return torch.cat([prefix.expand(len(x), -1, -1), x.flatten(2).mT], dim=1)
+            prefix = torch.cat([prefix, self.registers], dim=1)  # (1, 1 + registers, D)
+        patches = x.flatten(2).mT  # (B, h * w, D)
+        return torch.cat([prefix.expand(len(x), -1, -1), patches], dim=1)
 
 
 def rope_periods(head_width: int, base: float = 100.0) -> Tensor:
@@ -112,7 +126,8 @@ class ViT(nn.Module):
 
     def __init__(self, cfg: ViTConfig) -> None:
         super().__init__()
-        self.cfg, self.width = cfg, cfg.width
+        self.cfg = cfg
+        self.width = cfg.width
         self.recompute = False  # activation checkpointing: less memory, a third more time
         self.embed = Embedding(cfg)
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
@@ -127,9 +142,13 @@ class ViT(nn.Module):
         if self.cfg.table:
             return None
         periods = self.periods.to(torch.bfloat16 if self.cfg.rope_bf16 else torch.float32)
-        axes = [torch.arange(0.5, n, device=periods.device).to(periods) / n * 2 - 1 for n in grid]
-        places = torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1).view(-1, 2, 1)
-        angles = (2 * math.pi * places / periods).flatten(1)  # rows first, then columns
+        axes = []
+        for n in grid:
+            centres = torch.arange(0.5, n, device=periods.device).to(periods)
+            axes.append(centres / n * 2 - 1)  # in [-1, 1]
+        positions = torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1)  # (h, w, 2)
+        angles = 2 * math.pi * positions.view(-1, 2, 1) / periods  # (h * w, 2, d / 4)
+        angles = angles.flatten(1)  # (h * w, d / 2): the row's angles, then the column's
         return angles.cos(), angles.sin()
 
     def run(self, x: Tensor, grid: tuple[int, int], blocks: Iterable[nn.Module]) -> Tensor:
@@ -144,7 +163,9 @@ class ViT(nn.Module):
 
     def patch_map(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         """Tokens (B, N, D) -> the patches after the final norm, as a map (B, D, h, w)."""
-        return self.norm(x[:, -grid[0] * grid[1] :]).mT.unflatten(2, grid)
+        h, w = grid
+        patches = self.norm(x[:, -h * w :])  # (B, h * w, D)
+        return patches.mT.unflatten(2, grid)
 
     def states(self, image: Tensor) -> list[Tensor]:
         """The tokens before each block, and after the last. image: (B, 3, H, W), normalised."""
@@ -155,9 +176,13 @@ class ViT(nn.Module):
 
     def early_and_late(self, states: list[Tensor], grid: tuple[int, int]) -> list[Tensor]:
         """Two maps (B, D, h, w). The late one knows what a thing is; the early one, its finish."""
-        return [self.patch_map(states[i], grid) for i in (len(self.blocks) // 4, -1)]
+        early = states[len(self.blocks) // 4]
+        late = states[-1]
+        return [self.patch_map(early, grid), self.patch_map(late, grid)]
 
     def forward(self, image: Tensor) -> Tensor:
         """(B, 3, H, W), normalised -> features (B, D, h, w)."""
         grid = self.grid(image)
-        return self.patch_map(self.run(self.embed(image), grid, self.blocks), grid)
+        x = self.embed(image)  # (B, N, D)
+        x = self.run(x, grid, self.blocks)
+        return self.patch_map(x, grid)

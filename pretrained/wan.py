@@ -42,19 +42,27 @@ def part_files(base: str, part: str, stem: str) -> list[Path]:
     index = fetch(base, f"{part}/{stem}.safetensors.index.json", optional=True)
     shards = set(read_json(index)["weight_map"].values()) if index.exists() else set()
     names = sorted(shards) or [f"{stem}.safetensors"]
-    return [config, *(fetch(base, f"{part}/{Path(name).name}") for name in names)]
+    weights = [fetch(base, f"{part}/{Path(name).name}") for name in names]
+    return [config, *weights]
 
 
 def read_part(base: str, part: str) -> tuple[dict[str, Any], State]:
     """The tensors are mapped from their files, so the network's are the only copy in memory."""
     config, *shards = part_files(base, part, "diffusion_pytorch_model")
-    return read_json(config), {k: v for p in shards for k, v in read_safetensors(p)[0].items()}
+    settings = read_json(config)
+    state: State = {}
+    for shard in shards:
+        tensors, _ = read_safetensors(shard)
+        state |= tensors
+    return settings, state
 
 
 def dit_state(state: State) -> State:
     """Diffusers' tensors under dit.py's names."""
     state = rename(state, DIT_KEYS)
-    return {k: v.flatten(1) if k == "patches.weight" else v for k, v in state.items()}
+    if "patches.weight" in state:  # Wan's strided convolution is a linear layer here
+        state["patches.weight"] = state["patches.weight"].flatten(1)
+    return state
 
 
 def vae_from(config: dict[str, Any], state: State, name: object) -> WanVAE:
@@ -62,8 +70,8 @@ def vae_from(config: dict[str, Any], state: State, name: object) -> WanVAE:
     for key, value in state.items():  # these have axes of length 1 that we do without
         if key.endswith("gamma") or "mid_block.1" in key:
             state[key] = value.squeeze()
-    for ours, theirs in (("mean", "latents_mean"), ("deviation", "latents_std")):
-        state[ours] = torch.tensor(config[theirs]).view(-1, 1, 1, 1)
+    state["mean"] = torch.tensor(config["latents_mean"]).view(-1, 1, 1, 1)
+    state["deviation"] = torch.tensor(config["latents_std"]).view(-1, 1, 1, 1)
     widths = tuple(config["base_dim"] * factor for factor in config["dim_mult"])
     with torch.device("meta"):
         vae = WanVAE(VAEConfig(widths, config["num_res_blocks"], config["z_dim"]))
@@ -72,7 +80,8 @@ def vae_from(config: dict[str, Any], state: State, name: object) -> WanVAE:
 
 def load_vae(base: str) -> WanVAE:
     try:
-        return vae_from(*read_part(base, "vae"), base)
+        config, state = read_part(base, "vae")
+        return vae_from(config, state, base)
     except KeyError:
         raise UserError(f"{base} is of another architecture; give Wan2.1's weights") from None
 
@@ -84,4 +93,5 @@ def embed_empty_prompt(base: str) -> Tensor:
     from transformers import UMT5EncoderModel  # takes seconds
 
     encoder = UMT5EncoderModel.from_pretrained(folder, dtype=torch.bfloat16)  # as Wan runs it
-    return encoder(torch.tensor([[encoder.config.eos_token_id]])).last_hidden_state[0].float()
+    input_ids = torch.tensor([[encoder.config.eos_token_id]])  # (1, 1)
+    return encoder(input_ids).last_hidden_state[0].float()

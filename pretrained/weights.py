@@ -22,7 +22,9 @@ def locate(name: str) -> Path:
     """A local file or folder as it is; a hub model's folder, downloaded on first use."""
     if Path(name).expanduser().exists():
         return Path(name).expanduser()
-    return [fetch(name, file) for file in ("config.json", "model.safetensors")][0].parent
+    config = fetch(name, "config.json")
+    fetch(name, "model.safetensors")
+    return config.parent
 
 
 def fetch(name: str, file: str, optional: bool = False) -> Path:
@@ -35,8 +37,11 @@ def fetch(name: str, file: str, optional: bool = False) -> Path:
         )
     import huggingface_hub as hub
 
-    if cached := hub.try_to_load_from_cache(name, file):  # no network once the answer is here
-        return Path(cached) if isinstance(cached, str) else Path(name, file)
+    cached = hub.try_to_load_from_cache(name, file)  # no network once the answer is here
+    if isinstance(cached, str):
+        return Path(cached)
+    if cached:  # the cache remembers that the model has no such file
+        return Path(name, file)
     try:
         return Path(hub.hf_hub_download(name, file))
     except hub.errors.RemoteEntryNotFoundError:
@@ -87,7 +92,9 @@ def read_pth(path: Path) -> dict[str, Any]:
 
 def read_folder(folder: Path) -> tuple[dict[str, Any], State]:
     """The configuration and tensors of a model as transformers saves it."""
-    return read_json(folder / "config.json"), read_safetensors(folder / "model.safetensors")[0]
+    config = read_json(folder / "config.json")
+    state, _ = read_safetensors(folder / "model.safetensors")
+    return config, state
 
 
 def rename(state: State, table: Iterable[tuple[str, str | None]]) -> State:
@@ -105,11 +112,9 @@ def load_strict(network: Network, state: State, name: object) -> Network:
     wanted = network.state_dict()
     faults = [f"{key} is missing" for key in wanted if key not in state]
     faults += [f"{key} is unexpected" for key in state if key not in wanted]
-    faults += [
-        f"{key} is {list(state[key].shape)}, not {list(value.shape)}"
-        for key, value in wanted.items()
-        if key in state and state[key].shape != value.shape
-    ]
+    for key, value in wanted.items():
+        if key in state and state[key].shape != value.shape:
+            faults.append(f"{key} is {list(state[key].shape)}, not {list(value.shape)}")
     if faults:
         raise UserError(
             f"{name} is of another architecture: {faults[0]} ({len(faults)} mismatches)"
