@@ -8,6 +8,7 @@ takes/<take_name>/frame_aligned_videos/[downscaled/448/]<camera>.mp4
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -49,19 +50,27 @@ def last_frames(take: Take) -> dict[str, int]:
     return last
 
 
+def video_copies(root: Path, take: Take, camera: str) -> list[Path]:
+    """Those that were downloaded, the full size first."""
+    folder = root / "takes" / take.name / "frame_aligned_videos"
+    paths = [folder / f"{camera}.mp4", folder / "downscaled" / "448" / f"{camera}.mp4"]
+    return [path for path in paths if path.exists()]
+
+
 def read_download(root: Path, split: str, splits: Path | None) -> Split:
-    files = relations_files(root)
-    # The benchmark's lists need not agree with the dataset's own files about a take's split.
-    wanted = [path for name, path in files.items() if splits or name == split]
-    takes = {uid: t for p in wanted for uid, t in read_takes([p], parse_relations).items()}
+    takes: dict[str, Take] = {}
+    for name, path in relations_files(root).items():
+        # The benchmark's lists need not agree with the dataset's own files about a take's split.
+        if splits or name == split:
+            takes |= read_takes([path], parse_relations)
     uids = listed_takes(splits, split) if splits else list(takes)
 
-    def copies(take: Take, camera: str) -> list[Path]:
-        folder = root / "takes" / take.name / "frame_aligned_videos"
-        return [folder / f"{camera}.mp4", folder / "downscaled" / "448" / f"{camera}.mp4"]
-
     needs = {uid: last_frames(takes[uid]) for uid in uids if uid in takes}
-    paths = [p for uid in needs for c in needs[uid] for p in copies(takes[uid], c) if p.exists()]
+    copies = {}
+    for uid, cameras in needs.items():
+        for camera in cameras:
+            copies[uid, camera] = video_copies(root, takes[uid], camera)
+    paths = list(chain.from_iterable(copies.values()))
     lengths = dict(zip(paths, video_lengths(paths), strict=True))
 
     result = Split(split, "egoexo", [])
@@ -69,17 +78,16 @@ def read_download(root: Path, split: str, splits: Path | None) -> Split:
         if uid not in takes:
             result.skipped[uid] = "withdrawn: it has no annotations"
             continue
+        take = takes[uid]
         views = {}
         for camera, last in needs[uid].items():
-            present = [path for path in copies(takes[uid], camera) if path in lengths]
-            if whole := [path for path in present if lengths[path] > last]:
-                views[camera] = ExtractedFrames(whole[0], takes[uid], camera)
+            whole = [path for path in copies[uid, camera] if lengths[path] > last]
+            if whole:
+                views[camera] = ExtractedFrames(whole[0], take, camera)
             else:
-                fault = "truncated" if present else "missing"
-                result.skipped[uid] = f"{fault}: {takes[uid].name}/{camera}.mp4"
-        (result.unread if uid in result.skipped else result.scenes).append(
-            scene_of(uid, takes[uid], views)
-        )
+                fault = "truncated" if copies[uid, camera] else "missing"
+                result.skipped[uid] = f"{fault}: {take.name}/{camera}.mp4"
+        result.add(scene_of(uid, take, views))
     return result
 
 
@@ -122,16 +130,18 @@ class ExtractedFrames:
         except (UserError, IndexError) as error:
             raise Unreadable(f"cannot read frame {frame} of {self.video.path}: {error}") from None
         # Ego is halved to 704x704 and exo quartered to 960x540, without antialiasing.
-        step = max(1, max(image.size) / (704 if is_ego(self.video.path.name) else 960))
-        size, whole = (round(image.width / step), round(image.height / step)), (0, 0, *image.size)
-        return np.array(
-            image.transform(size, Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR)
-        )
+        longest = 704 if is_ego(self.video.path.name) else 960
+        step = max(1, max(image.size) / longest)
+        size = (round(image.width / step), round(image.height / step))
+        whole = (0, 0, image.width, image.height)
+        small = image.transform(size, Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR)
+        return np.array(small)
 
     def __call__(self, frame: int) -> np.ndarray:
         if not any(track.knows(frame) or track.shows(frame) for track in self.tracks):
             return self.decode(frame)
-        if not (path := self.folder / f"{frame}.jpg").exists():
+        path = self.folder / f"{frame}.jpg"
+        if not path.exists():
             write_image(path, self.decode(frame))
         return read_stored_frame(self.folder, frame)
 
@@ -144,7 +154,8 @@ def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
     if not splits and not (root / "split.json").exists():
         raise UserError(f"{root} has no split.json; give the benchmark's with --splits")
     uids = listed_takes(splits or root / "split.json", split)
-    paths = [path for uid in uids if (path := root / uid / "annotation.json").exists()]
+    expected = [root / uid / "annotation.json" for uid in uids]
+    paths = [path for path in expected if path.exists()]
     takes = read_takes(paths, parse_segswap) if paths else {}
     result = Split(split, "egoexo", [], knows_absence=False, every_frame=False)
     for uid in uids:
@@ -153,13 +164,12 @@ def read_segswap(root: Path, split: str, splits: Path | None) -> Split:
             continue
         views = {}
         for camera, last in last_frames(takes[uid]).items():
-            views[camera] = partial(read_stored_frame, root / uid / camera)
-            if not (root / uid / camera / f"{last}.jpg").exists():
-                fault = "truncated" if (root / uid / camera / "0.jpg").exists() else "missing"
+            folder = root / uid / camera
+            views[camera] = partial(read_stored_frame, folder)
+            if not (folder / f"{last}.jpg").exists():
+                fault = "truncated" if (folder / "0.jpg").exists() else "missing"
                 result.skipped[uid] = f"{fault}: {camera}/{last}.jpg"
-        (result.unread if uid in result.skipped else result.scenes).append(
-            scene_of(uid, takes[uid], views)
-        )
+        result.add(scene_of(uid, takes[uid], views))
     return result
 
 

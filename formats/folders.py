@@ -17,7 +17,7 @@ import numpy as np
 from common.errors import UserError
 from common.files import listing
 from formats.frames import VIDEO_SUFFIXES, Frames, Stills, open_frames
-from formats.images import SUFFIXES, object_ids, read_ids, size_text
+from formats.images import SUFFIXES, check_mask_size, object_ids, read_ids
 from formats.record import Scene, Split, Track
 
 
@@ -28,7 +28,8 @@ def read_folders(root: Path, skip_bad: bool = False) -> Split:
         raise UserError(f"{root} holds no scenes; expected <scene>/views and <scene>/masks in it")
     split = Split(root.resolve().name, "folders", [])
     with ThreadPoolExecutor() as pool:
-        for folder, future in [(folder, pool.submit(read_scene, folder)) for folder in folders]:
+        futures = [pool.submit(read_scene, folder) for folder in folders]
+        for folder, future in zip(folders, futures, strict=True):
             try:
                 split.scenes.append(future.result())
             except UserError as error:
@@ -48,35 +49,48 @@ def read_scene(folder: Path) -> Scene:
             raise UserError(f"{path} has no view of that name in {folder / 'views'}; rename one")
         files[name] = number_masks(path, views[name]) if path.is_dir() else {0: path}
 
-    shown: dict[str, dict[int, list[int]]] = {}  # view -> frame -> the ids in it
-    for name, masks in files.items():
-        shown[name], fits = {}, None
-        for frame, path in sorted(masks.items()):
-            ids = read_ids(path)
-            if ids.shape != fits and ids.shape != (photo := views[name][frame]).shape[:2]:
-                raise UserError(
-                    f"mask {path} is {size_text(ids)} but its view as displayed is "
-                    f"{size_text(photo)}; export it upright, at the view's size"
-                )
-            fits = ids.shape
-            shown[name][frame] = object_ids(ids)
-
-    objects = {i for frames in shown.values() for ids in frames.values() for i in ids}
+    shown = {name: ids_by_frame(masks, views[name]) for name, masks in files.items()}
+    objects: set[int] = set()
+    for frames in shown.values():
+        for ids in frames.values():
+            objects.update(ids)
     if {1, 255} <= objects:  # white alone is object 1, but beside other greys it is 255
         raise UserError(
             f"{folder} uses white as one of several objects; save its ids as 1, 2, 3, ..."
         )
+
     tracks: dict[str, dict[str, Track]] = {}
-    for i in sorted(objects):
-        tracks[str(i)] = {
-            name: Track(
-                visible=np.array([frame for frame, ids in frames.items() if i in ids], int),
-                known=np.array(list(frames), int),
-                mask=partial(read_object, files[name], i),
-            )
-            for name, frames in shown.items()
+    for object_id in sorted(objects):
+        tracks[str(object_id)] = {
+            name: track_of(object_id, frames, files[name]) for name, frames in shown.items()
         }
-    return Scene(folder.resolve().name, {n: v.__getitem__ for n, v in views.items()}, tracks)
+    return Scene(
+        name=folder.resolve().name,
+        views={name: view.__getitem__ for name, view in views.items()},
+        tracks=tracks,
+    )
+
+
+def ids_by_frame(masks: dict[int, Path], view: Frames) -> dict[int, list[int]]:
+    """The objects in each of one view's masks."""
+    shown = {}
+    checked_shape = None  # so that a video is not decoded for every mask
+    for frame, path in sorted(masks.items()):
+        ids = read_ids(path)
+        if ids.shape != checked_shape:
+            check_mask_size(ids, view[frame], str(path), "its view")
+            checked_shape = ids.shape
+        shown[frame] = object_ids(ids)
+    return shown
+
+
+def track_of(object_id: int, shown: dict[int, list[int]], masks: dict[int, Path]) -> Track:
+    visible = [frame for frame, ids in shown.items() if object_id in ids]
+    return Track(
+        visible=np.array(visible, int),
+        known=np.array(list(shown), int),
+        mask=partial(read_object, masks, object_id),
+    )
 
 
 def by_name(folder: Path) -> dict[str, Path]:
@@ -86,8 +100,9 @@ def by_name(folder: Path) -> dict[str, Path]:
     for path in listing(folder):
         if path.is_dir() or path.suffix.lower() in SUFFIXES + VIDEO_SUFFIXES:
             name = path.name if path.is_dir() else path.stem
-            if found.setdefault(name, path) != path:
+            if name in found:
                 raise UserError(f"{found[name]} and {path.name} name the same view; remove one")
+            found[name] = path
     return found
 
 
@@ -98,15 +113,17 @@ def number(path: Path) -> int | str:
 
 def check_in_step(views: Iterable[Frames]) -> None:
     """Frame folders are paired by position, so one dropped frame would shift all the rest."""
-    for a, b in combinations([view.paths for view in views if isinstance(view, Stills)], 2):
+    folders = [view.paths for view in views if isinstance(view, Stills)]
+    for a, b in combinations(folders, 2):
+        if number(a[0]) != number(b[0]):  # each camera has a numbering of its own
+            continue
         for here, there in zip(a, b, strict=False):
-            if number(a[0]) == number(b[0]) and number(here) != number(there):
+            if number(here) != number(there):
                 raise UserError(f"{here} would be paired with {there}; give both the same frames")
 
 
 def number_masks(folder: Path, view: Frames) -> dict[int, Path]:
     """A mask belongs to the frame file with its number, or to that frame of a video, from 0."""
-
     frames: dict[int | str, int] = {i: i for i in range(len(view))}
     if isinstance(view, Stills) and len(view) > 1:
         frames = {number(path): i for i, path in enumerate(view.paths)}

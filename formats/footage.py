@@ -14,19 +14,25 @@ class Footage:
 
     def __init__(self, name: str, read: Callable[[int], np.ndarray], times: np.ndarray) -> None:
         """times: of each frame, in seconds, on a clock that both videos share."""
-        self.name, self.read, self.times = name, read, times
+        self.name = name
+        self.read = read
+        self.times = times
         self.shape: tuple[int, int] = read(0).shape[:2]
 
     def nearest(self, time: float) -> int:
         after = min(int(self.times.searchsorted(time)), len(self.times) - 1)
-        return min(max(after - 1, 0), after, key=lambda i: abs(self.times[i] - time))
+        before = max(after - 1, 0)
+        return min(before, after, key=lambda i: abs(self.times[i] - time))
 
     def at(self, time: float) -> int | None:
         """The frame that shows this instant, if the camera was running."""
-        slack = (self.times[-1] - self.times[0]) / max(1, len(self.times) - 1) / 2 + 1e-6
-        return (
-            self.nearest(time) if self.times[0] - slack <= time <= self.times[-1] + slack else None
-        )
+        first = self.times[0]
+        last = self.times[-1]
+        interval = (last - first) / max(1, len(self.times) - 1)
+        slack = interval / 2 + 1e-6
+        if first - slack <= time <= last + slack:
+            return self.nearest(time)
+        return None
 
 
 Kind = TypeVar("Kind", bound=Footage, covariant=True)
@@ -42,8 +48,12 @@ class Masklet(Generic[Kind]):
     found: dict[int, rle.RLE | None] = field(default_factory=dict)  # None for "not visible"
 
     def __setitem__(self, frame: int, mask: np.ndarray | None) -> None:
-        self.found[frame] = rle.encode(mask) if mask is not None and mask.any() else None
-        self.on_write(frame, self[frame] if mask is None else mask)
+        if mask is None:
+            self.found[frame] = None
+            mask = np.zeros(self.footage.shape, bool)
+        else:
+            self.found[frame] = rle.encode(mask) if mask.any() else None
+        self.on_write(frame, mask)
 
     def __getitem__(self, frame: int) -> np.ndarray:
         code = self.found.get(frame)
@@ -54,4 +64,5 @@ class Masklet(Generic[Kind]):
 
     def beyond(self, frame: int, step: int) -> range:
         """The frames after this one, or with a step of -1 those before it."""
-        return range(frame + step, self.frames.stop if step > 0 else self.frames.start - 1, step)
+        stop = self.frames.stop if step > 0 else self.frames.start - 1
+        return range(frame + step, stop, step)

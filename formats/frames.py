@@ -48,7 +48,8 @@ def open_frames(path: Path) -> Frames:
     if is_photo(path):
         return Stills([path])
     if path.is_dir():
-        if not (files := Stills.files(path)):
+        files = Stills.files(path)
+        if not files:
             raise UserError(f"{path} holds no frames; expected pictures such as 00000.jpg in it")
         return Stills(files)
     from formats.video import Video  # photos need not wait for FFmpeg to load

@@ -12,7 +12,8 @@ from formats import rle
 from formats.images import read_benchmark_photo
 from formats.record import Scene, Split, Track
 
-ROLES = {"source": ("first_frame_image", "first_frame_anns"), "target": ("image", "anns")}
+IMAGE_KEYS = {"source": "first_frame_image", "target": "image"}
+MASK_KEYS = {"source": "first_frame_anns", "target": "anns"}
 ONLY_FRAME = np.zeros(1, int)
 
 
@@ -22,28 +23,38 @@ def read_handal(root: Path, split: str) -> Split:
     result = Split(split, "handal", [], knows_absence=False)
     try:
         for number, entry in enumerate(read_json(path)):
-            if not (scene := pair_scene(root, number, entry)).tracks:
+            scene = pair_scene(root, number, entry)
+            if not scene.tracks:
                 continue  # the lists are empty where the target's mask is
-            missing = [entry[key] for key, _ in ROLES.values() if not (root / entry[key]).exists()]
+            photos = [entry[key] for key in IMAGE_KEYS.values()]
+            missing = [photo for photo in photos if not (root / photo).exists()]
             if missing:
                 result.skipped[scene.name] = f"missing: {missing[0]}"
-            (result.unread if missing else result.scenes).append(scene)
+            result.add(scene)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is not a HANDAL-X list ({error!r})") from None
     return result
 
 
 def pair_scene(root: Path, number: int, entry: dict[str, Any]) -> Scene:
-    tracks = {
-        str(i): {
-            role: Track(ONLY_FRAME, ONLY_FRAME, partial(read_mask, mask), tuple(mask["size"]))
-            for role, (_, key) in ROLES.items()
-            for mask in [entry[key][i]["segmentation"]]
-        }
-        for i in range(min(len(entry[key]) for _, key in ROLES.values()))  # matched by position
-    }
-    views = {role: partial(read_view, root, entry[key]) for role, (key, _) in ROLES.items()}
-    return Scene(f"{entry['image']}#{number}", dict(views), tracks, "handal", entry["video_name"])
+    count = min(len(entry[key]) for key in MASK_KEYS.values())
+    tracks = {}
+    for i in range(count):  # the two photos' objects are matched by position
+        tracks[str(i)] = {role: photo_track(entry[key][i]) for role, key in MASK_KEYS.items()}
+    name = f"{entry['image']}#{number}"
+    return Scene(
+        name=name,
+        views={role: partial(read_view, root, entry[key]) for role, key in IMAGE_KEYS.items()},
+        tracks=tracks,
+        layout="handal",
+        scenario=entry["video_name"],
+        cut_from=name.partition("/rgb/")[0],  # a recording's photos are in its rgb/ folder
+    )
+
+
+def photo_track(annotation: dict[str, Any]) -> Track:
+    mask = annotation["segmentation"]
+    return Track(ONLY_FRAME, ONLY_FRAME, partial(read_mask, mask), tuple(mask["size"]))
 
 
 def read_view(root: Path, name: str, frame: int) -> np.ndarray:

@@ -53,7 +53,8 @@ def name_of(source: ImageLike) -> str:
 
 def open_file(path: Path) -> Image.Image:
     if not path.is_file():
-        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+        fault = "is not a file" if path.exists() else "does not exist"
+        raise UserError(f"{path} {fault}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own size limit is below ours
@@ -82,7 +83,8 @@ def read_photo(source: ImageLike) -> np.ndarray:
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
     return np.array(image.convert("RGB"))
 
 
@@ -107,27 +109,32 @@ def read_ids(source: ImageLike) -> np.ndarray:
         ids = np.array(image)
         ids[ids == VOID] = 0
         return ids
+
+    # A pixel's id says which paint it has, and its strength how much. Without colour they are one.
     if image.mode.startswith(("I", "F", "1")) or image.mode == "L":
-        ids = strength = np.asarray(image.convert("L") if image.mode == "1" else image)
+        strength = np.asarray(image.convert("L") if image.mode == "1" else image)
+        ids = strength
     else:
-        r, g, b, alpha = (np.asarray(band) for band in image.convert("RGBA").split())
-        ids = strength = np.maximum(np.maximum(r, g), b)
+        r, g, b, alpha = map(np.asarray, image.convert("RGBA").split())
+        strength = np.maximum(np.maximum(r, g), b)
         coloured = (r != g) | (g != b)
-        if coloured.any():
-            ids = r.astype(np.int32) << 16 | g.astype(np.int32) << 8 | b
+        ids = pack_colours(r, g, b) if coloured.any() else strength
         if alpha.min() < alpha.max():
-            solid = alpha > 0
-            flat = alpha[solid].min() == alpha.max() and len(np.unique(ids[solid])) <= 16
-            if flat and coloured[solid].any():  # paint on a clear layer, not a cut-out photo
-                return np.maximum(ids, 1) * solid
-            ids = strength = alpha
+            if is_paint_layer(ids, coloured, alpha):
+                return np.where(alpha > 0, np.maximum(ids, 1), 0)  # black paint is object 1
+            strength = alpha
+            ids = alpha
 
     top = strength.max()
-    between = (ids != 0) & (ids != ids.flat[strength.argmax()])
-    if top == 0 or (top in (255, 65535) and ids is strength and not between.any()):
+    strongest_id = ids.flat[strength.argmax()]
+    between = (ids != 0) & (ids != strongest_id)
+    is_grey = ids is strength
+    is_lone_white = is_grey and top in (255, 65535) and not between.any()
+    if top == 0 or is_lone_white:
         return (ids != 0).astype(np.uint8)
     if image.format in ("JPEG", "MPO") or image.mode == "F" or has_soft_edges(ids, between, top):
-        if np.count_nonzero((strength > top * 0.25) & (strength < top * 0.75)) > 0.25 * ids.size:
+        midtones = (strength > top * 0.25) & (strength < top * 0.75)
+        if np.count_nonzero(midtones) > 0.25 * ids.size:
             raise UserError(
                 f"mask {name_of(source)} looks like a photo; paint the object white on black"
             )
@@ -137,25 +144,52 @@ def read_ids(source: ImageLike) -> np.ndarray:
     return ids
 
 
+def pack_colours(r: np.ndarray, g: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """As 0xRRGGBB."""
+    return (r.astype(np.int32) << 16) | (g.astype(np.int32) << 8) | b
+
+
+def is_paint_layer(ids: np.ndarray, coloured: np.ndarray, alpha: np.ndarray) -> bool:
+    """Whether a partly clear picture is a few flat colours, and not a cut-out photo."""
+    painted = alpha > 0
+    if alpha[painted].min() != alpha.max():
+        return False
+    return len(np.unique(ids[painted])) <= 16 and bool(coloured[painted].any())
+
+
 def palette_holds_ids(image: Image.Image) -> bool:
     """False where the palette only compresses a painted mask, and its order means nothing."""
-    palette = image.crop((0, 0, 256, 1))
-    palette.putdata(range(256))
-    rgba = np.asarray(palette.convert("RGBA"))[0]
+    swatch = image.crop((0, 0, 256, 1))  # keeps the palette and its transparency
+    swatch.putdata(range(256))
+    rgba = np.asarray(swatch.convert("RGBA"))[0]  # (256, 4)
     used = np.flatnonzero(image.histogram())
-    blank = (rgba[used, :3].max(axis=1) == 0) | (rgba[used, 3] == 0)
-    if blank.any() and not (used[0] == 0 and blank[0]):
-        return False  # the background is not entry 0
-    grey = (rgba[used, :3] == rgba[used, :1]).all()
-    return not (grey and (len(used) > 3 or rgba[VOID, 0] == 255 and VOID in used))
+    colours = rgba[used, :3]
+    blank = (colours.max(axis=1) == 0) | (rgba[used, 3] == 0)  # black or clear
+    background_is_first = used[0] == 0 and blank[0]
+    if blank.any() and not background_is_first:
+        return False
+    all_grey = (colours == colours[:, :1]).all()
+    ends_in_white = VOID in used and rgba[VOID, 0] == 255
+    is_grey_ramp = all_grey and (len(used) > 3 or ends_in_white)
+    return not is_grey_ramp
 
 
 def has_soft_edges(ids: np.ndarray, between: np.ndarray, top: float) -> bool:
     """Whether the values below the brightest form ramps, as edges do, and not flat regions."""
-    inner = ids[:-1, :-1]
-    flat = between[:-1, :-1] & (inner == ids[1:, :-1]) & (inner == ids[:-1, 1:])
+    same_below = ids[:-1, :-1] == ids[1:, :-1]
+    same_right = ids[:-1, :-1] == ids[:-1, 1:]
+    flat = between[:-1, :-1] & same_below & same_right
     ramps = np.count_nonzero(flat) < np.count_nonzero(between) / 2
     return bool(top >= 64 and ramps and len(np.unique(ids[between])) >= 3)
+
+
+def check_mask_size(ids: np.ndarray, photo: np.ndarray, name: str, picture: str) -> None:
+    """picture: what the message calls it, such as "the photo"."""
+    if ids.shape != photo.shape[:2]:
+        raise UserError(
+            f"mask {name} is {size_text(ids)} but {picture} as displayed is {size_text(photo)}; "
+            f"export it upright, at {picture}'s size"
+        )
 
 
 def object_ids(ids: np.ndarray) -> list[int]:
@@ -166,13 +200,11 @@ def read_query(source: ImageLike, photo: np.ndarray, chosen: int | None = None) 
     """The mask of one object in `photo`."""
     ids = read_ids(source)
     name = name_of(source)
-    if ids.shape != photo.shape[:2]:
-        raise UserError(
-            f"mask {name} is {size_text(ids)} but the photo as displayed is {size_text(photo)}; "
-            "export it upright, at the photo's size"
-        )
+    check_mask_size(ids, photo, name, "the photo")
     found = object_ids(ids)
-    names = ", ".join(map(str, found[:12])) + (", ..." if len(found) > 12 else "")
+    names = ", ".join(map(str, found[:12]))
+    if len(found) > 12:
+        names += ", ..."
     if not found:
         raise UserError(f"mask {name} is empty; paint the object white on black")
     if chosen is None and len(found) > 1:
@@ -191,14 +223,27 @@ def size_text(array: np.ndarray) -> str:
 
 def write_image(path: Path, pixels: np.ndarray) -> None:
     """A photo, or a bool mask as 0 and 255."""
-    image = Image.fromarray(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
+    if pixels.dtype == bool:
+        pixels = pixels * np.uint8(255)
+    image = Image.fromarray(pixels)
     with atomic(path) as partial:
         image.save(partial, quality=95, compress_level=3)
+
+
+def id_palette() -> list[int]:
+    """Black for 0, then bright colours that differ between neighbouring ids."""
+    palette = [0, 0, 0]
+    for i in range(1, 256):
+        palette += [64 + (i * stride) % 192 for stride in (157, 67, 23)]
+    return palette
+
+
+ID_PALETTE = id_palette()
 
 
 def write_ids(path: Path, ids: np.ndarray) -> None:
     """(H, W) object ids below 255, as a palette PNG that shows each in its own colour."""
     image = Image.fromarray(ids.astype(np.uint8))
-    image.putpalette([0, 0, 0] + [64 + i * k % 192 for i in range(1, 256) for k in (157, 67, 23)])
+    image.putpalette(ID_PALETTE)
     with atomic(path) as partial:
         image.save(partial)

@@ -17,10 +17,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.files import file_name, read_json, remove, write_json
+from common.files import cached, file_name, fingerprint, read_json, remove, write_json
 from common.masks import nearest
-from formats.annotations import Labels, Parsed, compact, read_takes
 from formats.images import write_image
+from formats.mask_index import IndexReader, Masks, mask_line, write_index
 from formats.record import Scene, Split, Track
 from formats.rle import RLE
 
@@ -57,8 +57,12 @@ class Line(NamedTuple):
 
 
 def write_manifest(out: Path, data: Path, splits: Path | None) -> None:
-    places = {"data": str(data.resolve()), "splits": splits and str(splits.resolve())}
-    write_json(out / MANIFEST, {"format": FORMAT, **places})
+    manifest = {
+        "format": FORMAT,
+        "data": str(data.resolve()),
+        "splits": str(splits.resolve()) if splits else None,
+    }
+    write_json(out / MANIFEST, manifest)
 
 
 def read_manifest(out: Path) -> tuple[Path, Path | None]:
@@ -68,9 +72,11 @@ def read_manifest(out: Path) -> tuple[Path, Path | None]:
         raise UserError(
             f"{out} has format {manifest['format']}, newer than this crossview; upgrade"
         )
-    if not (out / manifest["data"]).is_dir():
+    data = out / manifest["data"]
+    if not data.is_dir():
         raise UserError(f"{manifest['data']} has moved; put its new place in {out / MANIFEST}")
-    return out / manifest["data"], manifest["splits"] and out / manifest["splits"]
+    splits = out / manifest["splits"] if manifest["splits"] else None
+    return data, splits
 
 
 def track_path(out: Path, scene: str, view: str, name: str) -> Path:
@@ -86,17 +92,22 @@ def read_heading(path: Path) -> dict[str, Any]:
         return json.loads(file.readline())
 
 
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged; make it again with curate.py --redo")
+
+
 def parse_line(text: bytes, path: Path) -> Line:
     try:
         start, stop, agreement, size, labels = json.loads(text)
     except ValueError:
-        raise UserError(f"{path} is damaged; make it again with curate.py --redo") from None
+        raise damaged(path) from None
     return Line(start, stop, agreement, size, [Label(*label) for label in labels])
 
 
 def read_lines(path: Path) -> Iterator[Line]:
     with open(path, "rb") as file:
-        yield from (parse_line(text, path) for text in islice(file, 1, None))
+        for text in islice(file, 1, None):  # after the heading
+            yield parse_line(text, path)
 
 
 def look_up(path: Path) -> KeptMasks:
@@ -111,21 +122,26 @@ def look_up(path: Path) -> KeptMasks:
             file.seek(offsets[chunk])
             return parse_line(file.readline(), path).masks()
 
-    return lambda frame: masks(max(0, bisect(starts, frame) - 1)).get(frame)
+    def mask(frame: int) -> RLE | None:
+        chunk = max(0, bisect(starts, frame) - 1)
+        return masks(chunk).get(frame)
+
+    return mask
 
 
 class Journal:
     """One track's file as it grows. It takes its name only when it is whole."""
 
     def __init__(self, path: Path, heading: dict[str, Any]) -> None:
-        self.path, self.partial = path, path.with_suffix(".unfinished")
+        self.path = path
+        self.partial = path.with_suffix(".unfinished")
         path.parent.mkdir(parents=True, exist_ok=True)
         text = self.partial.read_bytes() if self.partial.exists() else b""
-        first = json.dumps(heading)
-        if text.startswith(f"{first}\n".encode()):  # a kill may have cut the last line short
+        first_line = json.dumps(heading).encode() + b"\n"
+        if text.startswith(first_line):  # a kill may have cut the last line short
             os.truncate(self.partial, text.rindex(b"\n") + 1)
         else:
-            self.partial.write_bytes(f"{first}\n".encode())
+            self.partial.write_bytes(first_line)
         self.done = {line.start for line in read_lines(self.partial)}
 
     def add(self, line: Line) -> None:
@@ -136,15 +152,38 @@ class Journal:
         self.partial.replace(self.path)
 
 
-def parse_track(path: Path) -> Parsed:
-    """For annotations.py's index. A discarded frame is left out, and so is unknown."""
-    masks: dict[str, str | None] = {}
-    known: list[int] = []
+def parse_track(path: Path) -> tuple[Masks, list[int]]:
+    """Its masks and its known frames. A discarded frame is left out, and so is unknown."""
+    masks: Masks = {}
+    known = []
     for line in read_lines(path):
         known += [label.frame for label in line.labels if label.verdict != "discarded"]
-        masks |= {str(frame): compact(mask) for frame, mask in line.masks().items()}
-    labels: Labels = {"": {"": (masks, known)}}
-    yield str(path), str(path), "", labels
+        for frame, mask in line.masks().items():
+            height, width = mask["size"]
+            masks[str(frame)] = mask_line(height, width, "rle", mask["counts"])
+    return masks, known
+
+
+def build_index(paths: list[Path], folder: Path) -> None:
+    entries = []
+    with write_index(folder, paths) as index:
+        for path in paths:
+            try:
+                masks, known = parse_track(path)
+                entries.append(index.add(masks, known))
+            except (TypeError, ValueError):
+                raise damaged(path) from None
+    write_json(folder / "tracks.json", entries, indent=None)
+
+
+def read_tracks(paths: list[Path]) -> list[Track]:
+    """The curated frames of each file. The files are parsed once, into the cache."""
+    if not paths:
+        return []
+    folder = cached(f"labels-1/{fingerprint(*paths)}", partial(build_index, paths))
+    index = IndexReader(folder)
+    entries = read_json(folder / "tracks.json")
+    return [index.next_track(entry, str(path)) for path, entry in zip(paths, entries, strict=True)]
 
 
 def either_mask(anchors: Track, between: Track, frame: int) -> np.ndarray:
@@ -157,58 +196,55 @@ def either_mask(anchors: Track, between: Track, frame: int) -> np.ndarray:
 def merged(anchors: Track, between: Track) -> Track:
     """The dataset's own label always wins, also one that was added since the curation."""
     visible = np.union1d(anchors.visible, np.setdiff1d(between.visible, anchors.known))
-    known, mask = np.union1d(anchors.known, between.known), partial(either_mask, anchors, between)
-    return Track(visible, known, mask, anchors.shape)
+    known = np.union1d(anchors.known, between.known)
+    return Track(visible, known, partial(either_mask, anchors, between), anchors.shape)
 
 
 def with_labels(split: Split, out: Path) -> Split:
     """The split, with every finished track of `out` filled in."""
-    paths = {
-        (scene.name, view, name): path.resolve()
-        for scene in split.scenes
-        for name, view, _ in scene.each_track()
-        if (path := track_path(out, scene.name, view, name)).exists()
-    }
-    index = read_takes([*paths.values()], parse_track) if paths else {}
+    paths = {}
+    for scene in split.scenes:
+        for name, camera, _ in scene.each_track():
+            path = track_path(out, scene.name, camera, name)
+            if path.exists():
+                paths[scene.name, name, camera] = path.resolve()
+    curated = dict(zip(paths, read_tracks(list(paths.values())), strict=True))
 
-    def filled(track: Track, *key: str) -> Track:
-        return merged(track, index[str(paths[key])].tracks[""][""]) if key in paths else track
-
-    scenes = [
-        replace(
-            scene,
-            tracks={
-                name: {
-                    view: filled(track, scene.name, view, name) for view, track in tracks.items()
-                }
-                for name, tracks in scene.tracks.items()
-            },
-        )
-        for scene in split.scenes
-    ]
+    scenes = []
+    for scene in split.scenes:
+        tracks = {name: dict(cameras) for name, cameras in scene.tracks.items()}
+        for name, camera, anchors in scene.each_track():
+            between = curated.get((scene.name, name, camera))
+            if between is not None:
+                tracks[name][camera] = merged(anchors, between)
+        scenes.append(replace(scene, tracks=tracks))
     return replace(split, name=f"{split.name}, curated", scenes=scenes)
 
 
 def named_tracks(split: Split, names: tuple[str, ...]) -> list[Scene]:
     """The scenes, each with only its objects that are named, as SCENE/OBJECT or by SCENE alone."""
     every = {f"{scene.name}/{name}" for scene in split.scenes for name in scene.tracks}
-    if unknown := set(names) - every - {scene.name for scene in split.scenes}:
+    unknown = set(names) - every - {scene.name for scene in split.scenes}
+    if unknown:
         raise UserError(
             f"there is no track {min(unknown)}; give SCENE/OBJECT, such as {min(every)}"
         )
-    scenes = [
-        replace(
-            s, tracks={k: v for k, v in s.tracks.items() if {s.name, f"{s.name}/{k}"} & {*names}}
-        )
-        for s in split.scenes
-    ]
-    return [scene for scene in scenes if scene.tracks]
+    scenes = []
+    for scene in split.scenes:
+        tracks = {}
+        for name, cameras in scene.tracks.items():
+            if scene.name in names or f"{scene.name}/{name}" in names:
+                tracks[name] = cameras
+        if tracks:
+            scenes.append(replace(scene, tracks=tracks))
+    return scenes
 
 
 def drop(scene: Scene, out: Path) -> None:
     """A person has rejected these tracks: every frame between their anchors becomes unknown."""
     for name, camera, _ in scene.each_track():
-        if (path := track_path(out, scene.name, camera, name)).exists():
+        path = track_path(out, scene.name, camera, name)
+        if path.exists():
             remove(path.with_suffix(".unfinished"))
             journal = Journal(path, read_heading(path) | {"dropped": True})
             for line in read_lines(path):

@@ -47,8 +47,8 @@ class Track:
 
 
 def holds(frames: np.ndarray, frame: int) -> bool:
-    place = frames.searchsorted(frame)
-    return bool(place < len(frames) and frames[place] == frame)
+    i = frames.searchsorted(frame)
+    return bool(i < len(frames) and frames[i] == frame)
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,12 @@ class Scene:
     tracks: dict[str, dict[str, Track]]  # object -> camera -> its masks there
     layout: Layout = "folders"
     scenario: str = ""
+    cut_from: str = ""  # a recording that gave other scenes too, if there is one
 
     @property
     def recording(self) -> str:
-        """HANDAL-X cuts many scenes from one recording; elsewhere each is its own."""
-        return self.name.partition("/rgb/")[0]
+        """Scenes of one recording stay on the same side of a split."""
+        return self.cut_from or self.name
 
     @property
     def is_benchmark(self) -> bool:
@@ -80,6 +81,11 @@ class Scene:
         """By design, unlike a benchmark's take that has lost the others."""
         return len(self.views) == 1 and not self.is_benchmark
 
+    @property
+    def has_submission(self) -> bool:
+        """Whether the dataset has a challenge, whose rules then say what is asked and scored."""
+        return self.layout == "egoexo"
+
     def task(self, source: str, target: str) -> str:
         """As CCMP's paper tells them apart: HANDAL-X, or a direction."""
         return "handal" if self.layout == "handal" else direction(source, target)
@@ -87,30 +93,34 @@ class Scene:
     def each_track(self) -> Iterator[tuple[str, str, Track]]:
         """With its object and its camera."""
         for name, tracks in self.tracks.items():
-            yield from ((name, camera, track) for camera, track in tracks.items())
+            for camera, track in tracks.items():
+                yield name, camera, track
+
+    def is_scored(self, source: str, target: str) -> bool:
+        """Whether the dataset asks for objects to be found in this direction."""
+        if self.layout == "egoexo":
+            return is_ego(source) != is_ego(target)
+        if self.layout == "handal":
+            return source == "source" and target == "target"
+        return source != target
 
     def camera_pairs(self, name: str) -> Iterator[tuple[str, str]]:
         """The (source, target) cameras between which this object is scored."""
         for source in self.tracks[name]:
             for target in self.tracks[name]:
-                scored = {
-                    "folders": source != target,
-                    "egoexo": is_ego(source) != is_ego(target),
-                    "handal": (source, target) == ("source", "target"),
-                }
-                if scored[self.layout]:
+                if self.is_scored(source, target):
                     yield source, target
 
     def queries(self) -> list[Query]:
         """Every frame in which a source camera shows an object, in the order of time."""
-        return sorted(
-            Query(self.name, frame, source, target, name)
-            for name, tracks in self.tracks.items()
-            for source, target in self.camera_pairs(name)
-            for frame in tracks[source].visible.tolist()
-            # A submission must answer even where the target was not labelled.
-            if self.layout == "egoexo" or tracks[target].knows(frame)
-        )
+        asks_all = self.has_submission  # it must answer even where the target was not labelled
+        queries = []
+        for name, tracks in self.tracks.items():
+            for source, target in self.camera_pairs(name):
+                for frame in tracks[source].visible.tolist():
+                    if asks_all or tracks[target].knows(frame):
+                        queries.append(Query(self.name, frame, source, target, name))
+        return sorted(queries)
 
 
 @dataclass
@@ -133,6 +143,18 @@ class Split:
     def has_submission(self) -> bool:
         """Whether the dataset has a challenge, with a file of answers."""
         return self.layout == "egoexo"
+
+    @property
+    def has_official_val(self) -> bool:
+        """Whether the dataset has a validation split of its own."""
+        return self.layout == "egoexo"
+
+    def add(self, scene: Scene) -> None:
+        """A scene that `skipped` names is kept for its labels alone."""
+        if scene.name in self.skipped:
+            self.unread.append(scene)
+        else:
+            self.scenes.append(scene)
 
 
 def is_ego(camera: str) -> bool:

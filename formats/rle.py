@@ -9,12 +9,35 @@ from formats.images import MAX_PIXELS
 
 RLE = dict[str, Any]  # {"size": [height, width], "counts": text}
 ALPHABET = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+-"
-BITS = {ord(letter): f"{value:06b}" for value, letter in enumerate(ALPHABET)} | {32: f"{62:06b}"}
+BITS = {ord(letter): f"{value:06b}" for value, letter in enumerate(ALPHABET)}
+BITS[ord(" ")] = BITS[ord("+")]  # in a URI, the two stand for each other
 
 
 def encode(mask: np.ndarray) -> RLE:
     rle = coco.encode(np.asfortranarray(mask, np.uint8))
     return {"size": list(mask.shape), "counts": rle["counts"].decode()}
+
+
+def parse_counts(text: str) -> np.ndarray:
+    """COCO's compressed text -> run lengths.
+
+    A number is groups of 5 bits, lowest first, one group a character. 0x20 means that another
+    follows, and 0x10 in the last that the number is negative.
+    """
+    codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - ord("0")
+    if not len(codes) or codes[-1] & 0x20:
+        raise ValueError("the run lengths are cut short")
+    ends = np.flatnonzero((codes & 0x20) == 0)  # each number's last character
+    lengths = np.diff(ends, prepend=-1)
+    starts = ends + 1 - lengths
+    group = np.arange(len(codes)) - np.repeat(starts, lengths)  # within its number
+    runs = np.add.reduceat((codes & 0x1F) << (5 * group), starts)
+    sign_bit = (codes[ends] >> 4) & 1
+    runs -= sign_bit << (5 * lengths)
+    # From the fourth on, a number is the difference from the run two places back.
+    runs[1::2] = runs[1::2].cumsum()
+    runs[2::2] = runs[2::2].cumsum()
+    return runs
 
 
 def run_lengths(rle: RLE) -> np.ndarray:
@@ -25,18 +48,7 @@ def run_lengths(rle: RLE) -> np.ndarray:
     if isinstance(rle["counts"], list):
         runs = np.array(rle["counts"], np.int64)
     else:
-        # A number is groups of 5 bits, lowest first. 0x20 means that another follows, and 0x10 in
-        # the last that it is negative. From the fourth on, it adds to the run two places back.
-        codes = np.frombuffer(rle["counts"].encode("ascii"), np.uint8).astype(np.int64) - 48
-        if not len(codes) or codes[-1] & 0x20:
-            raise ValueError("the run lengths are cut short")
-        ends = np.flatnonzero(codes & 0x20 == 0)
-        lengths = np.diff(ends, prepend=-1)
-        starts = ends + 1 - lengths
-        places = np.arange(len(codes)) - np.repeat(starts, lengths)
-        runs = np.add.reduceat((codes & 0x1F) << 5 * places, starts)
-        runs -= (codes[ends] >> 4 & 1) << 5 * lengths
-        runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+        runs = parse_counts(rle["counts"])
     height, width = rle["size"]
     if not 0 < height * width <= MAX_PIXELS or runs.sum() != height * width or runs.min() < 0:
         raise ValueError(f"the run lengths do not fill {width}x{height} pixels")
@@ -46,28 +58,37 @@ def run_lengths(rle: RLE) -> np.ndarray:
 def decode(rle: RLE) -> np.ndarray:
     """(H, W) bool."""
     runs = run_lengths(rle)
-    flat, first = np.zeros(runs.sum(), bool), runs[0]
+    flat = np.zeros(runs.sum(), bool)
+    start = runs[0]
     inner = runs[1 : len(runs) // 2 * 2]  # the long empty runs at both ends cost nothing
-    flat[first : first + inner.sum()] = np.repeat(np.arange(len(inner)) % 2 == 0, inner)
+    values = np.arange(len(inner)) % 2 == 0  # 1, 0, 1, ...
+    flat[start : start + inner.sum()] = np.repeat(values, inner)
     return flat.reshape(rle["size"], order="F")
 
 
 def lz_decompress(text: str) -> str:
     """LZString's URI-component variant, which is LZW. Raises ValueError on corrupt input."""
-    bits, place = text.translate(BITS), 0
+    bits = text.translate(BITS)
+    position = 0
 
     def read(width: int) -> int:
-        nonlocal place
-        place += width
-        if place > len(bits):
+        """The next number, whose lowest bit comes first."""
+        nonlocal position
+        position += width
+        if position > len(bits):
             raise ValueError("the compressed text is cut short")
-        return int(bits[place - width : place][::-1], 2)
+        return int(bits[position - width : position][::-1], 2)
 
-    table, phrases = ["", "", ""], [""]  # codes 0 and 1 bring a new character, and 2 ends
-    while (code := read(len(table).bit_length())) != 2:
+    table = ["", "", ""]  # codes 0 and 1 bring a new character of 8 or 16 bits, and 2 ends
+    phrases = [""]
+    while True:
+        code = read(len(table).bit_length())
+        if code == 2:
+            break
         previous = phrases[-1]
         if code < 2:
-            table.append(phrase := chr(read(16 if code else 8)))
+            phrase = chr(read(8 if code == 0 else 16))
+            table.append(phrase)
         elif code < len(table):
             phrase = table[code]
         elif code == len(table) and previous:

@@ -10,7 +10,7 @@ from common.errors import UserError
 from common.flags import flag
 from formats.folders import read_folders
 from formats.labels import read_manifest, with_labels
-from formats.record import Split
+from formats.record import Scene, Split
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,11 @@ def recognise(root: Path) -> str:
         "folders": ["views", "*/views"],
         "segswap": ["*/annotation.json"],
     }
-    return next((kind for kind in marks if any(any(root.glob(m)) for m in marks[kind])), "folders")
+    for kind, patterns in marks.items():
+        for pattern in patterns:
+            if any(root.glob(pattern)):
+                return kind
+    return "folders"
 
 
 def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
@@ -51,15 +55,18 @@ def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
 
     if kind == "handal":
         return handal.read_handal(root, split)
-    return (egoexo.read_download if kind == "download" else egoexo.read_segswap)(
-        root, split, splits
-    )
+    if kind == "download":
+        return egoexo.read_download(root, split, splits)
+    return egoexo.read_segswap(root, split, splits)
 
 
 def underlying(root: Path) -> str:
     """The kind of dataset, looking through any curated labels."""
     kind = recognise(root)
-    return recognise(read_manifest(root)[0]) if kind == "curated" else kind
+    if kind == "curated":
+        data, _ = read_manifest(root)
+        return recognise(data)
+    return kind
 
 
 def usable(split: Split, root: Path) -> Split:
@@ -69,29 +76,32 @@ def usable(split: Split, root: Path) -> Split:
     return split
 
 
+def stable_hash(text: str) -> int:
+    return int(hashlib.sha256(text.encode()).hexdigest(), 16)
+
+
 def hold_out(split: Split) -> tuple[Split, Split]:
-    """About a tenth of the scenes, at least one, chosen by a hash of their names."""
-    draws = [int(hashlib.sha256(s.recording.encode()).hexdigest(), 16) for s in split.scenes]
-    held = {d for d in draws if d % 10 == 0}
-    if not held or held == set(draws):
-        held = {min(draws)}
-    if held == set(draws):
+    """About a tenth of the scenes, at least one, chosen by a hash of their recordings' names."""
+    recordings = {scene.recording for scene in split.scenes}
+    held = {name for name in recordings if stable_hash(name) % 10 == 0}
+    if not held or held == recordings:
+        held = {min(recordings, key=stable_hash)}
+    if held == recordings:
         raise UserError(f"{split.name} has one scene, and validation needs another; add --val-data")
-    train, val = (
-        [s for s, d in zip(split.scenes, draws, strict=True) if (d in held) == side]
-        for side in (False, True)
-    )
+    train = [scene for scene in split.scenes if scene.recording not in held]
+    val = [scene for scene in split.scenes if scene.recording in held]
     return replace(split, scenes=train), Split(f"part of {split.name}", split.layout, val)
 
 
 def training_splits(cfg: DataConfig, val_data: tuple[Path, ...]) -> tuple[list[Split], list[Split]]:
     """Nothing here reads a test split."""
-    training, validation = [], [usable(read_split(p, "val", cfg.splits), p) for p in val_data]
+    training = []
+    validation = [usable(read_split(root, "val", cfg.splits), root) for root in val_data]
     for root in cfg.data:
         split = usable(read_split(root, "train", cfg.splits), root)
         if not val_data:
-            val = read_split(root, "val", cfg.splits) if split.layout == "egoexo" else None
-            if not (val and val.scenes):
+            val = read_split(root, "val", cfg.splits) if split.has_official_val else None
+            if val is None or not val.scenes:
                 split, val = hold_out(split)
             validation.append(val)
         training.append(split)
@@ -103,7 +113,8 @@ def evaluation_split(cfg: DataConfig, split: str | None) -> Split:
     parts = []
     for root in cfg.data:
         part = read_split(root, split or "test", cfg.splits)
-        if not (split or part.scenes or part.unread) and part.layout == "egoexo":
+        is_empty = not part.scenes and not part.unread
+        if not split and is_empty and part.has_official_val:
             part = read_split(root, "val", cfg.splits)
         parts.append(part)
     if len(parts) == 1:
@@ -111,8 +122,9 @@ def evaluation_split(cfg: DataConfig, split: str | None) -> Split:
     if any(part.is_benchmark for part in parts):
         raise UserError("a benchmark is scored alone; give --data once")
     scenes = [scene for part in parts for scene in part.scenes]
-    if (most := Counter(scene.name for scene in scenes).most_common(1)[0])[1] > 1:
-        raise UserError(f"two --data folders hold a scene named {most[0]}; rename one")
+    name, count = Counter(scene.name for scene in scenes).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"two --data folders hold a scene named {name}; rename one")
     return Split(" + ".join(part.name for part in parts), "folders", scenes)
 
 
@@ -124,13 +136,17 @@ def read_videos(root: Path, names: Sequence[str], splits: Path | None) -> Split:
     if kind != "download":
         raise UserError(f"{root} holds no videos; give the folder layout or Ego-Exo4D's download")
     parts = [read_split(root, name, splits) for name in names]
-    scenes = {scene.name: scene for part in parts for scene in part.scenes}
-    skipped = {name: why for part in parts for name, why in part.skipped.items()}
+    scenes: dict[str, Scene] = {}
+    skipped: dict[str, str] = {}
+    for part in parts:
+        scenes |= {scene.name: scene for scene in part.scenes}
+        skipped |= part.skipped
     name = " and ".join(part.name for part in parts)
     return Split(name, "egoexo", list(scenes.values()), skipped)
 
 
 def describe(split: Split) -> str:
-    text = f"{split.name} ({len(split.scenes)} scenes"
+    counts = [f"{len(split.scenes)} scenes"]
     reasons = Counter(why.partition(":")[0] for why in split.skipped.values())
-    return text + "".join(f", {count} skipped as {why}" for why, count in reasons.items()) + ")"
+    counts += [f"{count} skipped as {why}" for why, count in reasons.items()]
+    return f"{split.name} ({', '.join(counts)})"

@@ -20,21 +20,25 @@ def evaluation_shape(height: int, width: int) -> tuple[int, int]:
 def build(scenes: list[Scene], answers: Iterable[tuple[Query, rle.RLE, float]]) -> Submission:
     submission: Submission = {}
     for way in DIRECTIONS:
-        results: dict[str, Any] = {
-            scene.name: {"masks": {name: {} for name in scene.tracks}, "subsample_idx": []}
-            for scene in scenes
-        }
+        results = {}
+        for scene in scenes:
+            objects: dict[str, Any] = {name: {} for name in scene.tracks}
+            results[scene.name] = {"masks": objects, "subsample_idx": []}
         submission[way] = {"version": "xx", "challenge": "xx", "results": results}
     for q, mask, confidence in answers:
-        masks = submission[direction(q.source, q.target)]["results"][q.scene]["masks"][q.object]
-        entry = {"pred_mask": mask, "confidence": confidence}
-        masks.setdefault(f"{q.source}_{q.target}", {})[str(q.frame)] = entry
+        frames = object_answers(submission, q).setdefault(f"{q.source}_{q.target}", {})
+        frames[str(q.frame)] = {"pred_mask": mask, "confidence": confidence}
     return submission
 
 
-def answer(submission: Submission, q: Query) -> tuple[rle.RLE, float]:
+def object_answers(submission: Submission, q: Query) -> dict[str, Any]:
+    """Those for the query's object, as "<source>_<target>" -> frame -> answer."""
     take = submission[direction(q.source, q.target)]["results"][q.scene]
-    entry = take["masks"][q.object][f"{q.source}_{q.target}"][str(q.frame)]
+    return take["masks"][q.object]
+
+
+def answer(submission: Submission, q: Query) -> tuple[rle.RLE, float]:
+    entry = object_answers(submission, q)[f"{q.source}_{q.target}"][str(q.frame)]
     mask = entry["pred_mask"]
     size = [int(n) if isinstance(n, float) and n.is_integer() else n for n in mask["size"]]
     return {"size": size, "counts": mask["counts"]}, entry["confidence"]
@@ -53,7 +57,8 @@ def check(submission: Submission, scenes: list[Scene]) -> list[str]:
             )
         same_names(f"the submission's {way}", "take", part.get("results"), [s.name for s in scenes])
         for scene in scenes:
-            take, where = part["results"][scene.name], f"the submission's {way} take {scene.name}"
+            take = part["results"][scene.name]
+            where = f"the submission's {way} take {scene.name}"
             if not isinstance(take, dict) or "subsample_idx" not in take:
                 raise UserError(f'{where} lacks "subsample_idx"')
             same_names(where, "object", take.get("masks"), scene.tracks)
@@ -65,7 +70,8 @@ def check(submission: Submission, scenes: list[Scene]) -> list[str]:
 
 
 def same_names(where: str, kind: str, given: object, expected: Iterable[str]) -> None:
-    names, wanted = set(given) if isinstance(given, dict) else set(), set(expected)
+    names = set(given) if isinstance(given, dict) else set()
+    wanted = set(expected)
     if wanted - names:
         raise UserError(f"{where} lacks {kind} {min(wanted - names)}")
     if names - wanted:
@@ -77,8 +83,12 @@ def check_answer(submission: Submission, q: Query, native: tuple[int, int] | Non
     try:
         mask, confidence = answer(submission, q)
         height, width = mask["size"]
-        if native and (height, width) != (wanted := evaluation_shape(*native)):
-            raise ValueError(f"its mask is {width}x{height} and must be {wanted[1]}x{wanted[0]}")
+        if native:
+            wanted_height, wanted_width = evaluation_shape(*native)
+            if (height, width) != (wanted_height, wanted_width):
+                raise ValueError(
+                    f"its mask is {width}x{height} and must be {wanted_width}x{wanted_height}"
+                )
         if not 0 <= confidence <= 1:
             raise ValueError(f"its confidence is {confidence} and must be from 0 to 1")
         rle.run_lengths(mask)

@@ -45,6 +45,42 @@ def open_video(path: Path) -> InputContainer:
     return container
 
 
+def index_frames(path: Path) -> dict[str, np.ndarray]:
+    """Reads every packet, and decodes none."""
+    shown = []
+    keyframes = []
+    end = 0.0  # in seconds, of any stream: sound may outlast the pictures
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        unit = float(stream.time_base or 0)
+        promised_end = (container.duration or 0) / av.time_base
+        # AVI stamps frames in the order of decoding, which B-frames change.
+        reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
+        try:
+            for packet in container.demux():
+                is_picture = packet.stream.index == stream.index
+                if is_picture and packet.size and (packet.pts is None or reordered):
+                    raise UserError(f"{path} does not time its frames; export it as MP4")
+                if packet.pts is None:
+                    continue
+                packet_end = (packet.pts + (packet.duration or 0)) * packet.time_base
+                end = max(end, float(packet_end))
+                if is_picture and packet.is_keyframe:
+                    keyframes.append(packet.pts)
+                # A trimmed clip still holds the frames before the cut, marked to be discarded.
+                if is_picture and keyframes and not packet.is_discard:
+                    shown.append(packet.pts)
+        except av.FFmpegError as error:
+            raise UserError(f"{path} is damaged ({error.strerror}); copy it again") from None
+    if not shown:
+        raise UserError(f"{path} has no frames; copy it again")
+    if end < promised_end - 0.5:  # Matroska keeps its index at the lost end
+        raise UserError(f"{path} is cut short at {end:.1f} s of a longer video; copy it again")
+    stamps = np.unique(shown)
+    stamps = stamps[stamps >= keyframes[0]]  # earlier ones refer to pictures that were cut off
+    return {"frames": stamps, "keyframes": np.sort(keyframes), "unit": np.array(unit)}
+
+
 class Video:
     """Frames by number. It holds no open file, so it can be sent to any worker."""
 
@@ -57,40 +93,7 @@ class Video:
         kept = cache_folder() / "video-index" / f"{fingerprint(self.path)}.npz"
         if kept.exists():
             return dict(np.load(kept))
-        shown, keyframes = [], []
-        with open_video(self.path) as container:
-            stream = container.streams.video[0]
-            unit, end, promised = float(stream.time_base or 0), 0.0, container.duration or 0
-            # AVI stamps frames in the order of decoding, which B-frames change.
-            reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
-            try:
-                for packet in container.demux():
-                    if packet.pts is not None:  # sound may outlast the pictures
-                        end = max(
-                            end, float((packet.pts + (packet.duration or 0)) * packet.time_base)
-                        )
-                    if packet.stream.index != stream.index:
-                        continue
-                    if packet.size and (packet.pts is None or reordered):
-                        raise UserError(f"{self.path} does not time its frames; export it as MP4")
-                    if packet.pts is not None and packet.is_keyframe:
-                        keyframes.append(packet.pts)
-                    # A trimmed clip still holds the frames before the cut, marked to be discarded.
-                    if packet.pts is not None and keyframes and not packet.is_discard:
-                        shown.append(packet.pts)
-            except av.FFmpegError as error:
-                raise UserError(
-                    f"{self.path} is damaged ({error.strerror}); copy it again"
-                ) from None
-        if not shown:
-            raise UserError(f"{self.path} has no frames; copy it again")
-        if end < promised / av.time_base - 0.5:  # Matroska keeps its index at the lost end
-            raise UserError(
-                f"{self.path} is cut short at {end:.1f} s of a longer video; copy it again"
-            )
-        stamps = np.unique(shown)
-        stamps = stamps[stamps >= keyframes[0]]  # earlier ones refer to pictures that were cut off
-        index = {"frames": stamps, "keyframes": np.sort(keyframes), "unit": np.array(unit)}
+        index = index_frames(self.path)
         if self.path.stat().st_size > KEEP_INDEX_ABOVE:
             with atomic(kept) as partial:
                 np.savez(partial, allow_pickle=False, **index)
@@ -106,7 +109,8 @@ class Video:
 
     def __getitem__(self, number: int) -> np.ndarray:
         """(H, W, 3) uint8, as displayed."""
-        stamp, keyframes = int(self.index["frames"][number]), self.index["keyframes"]
+        stamp = int(self.index["frames"][number])
+        keyframes = self.index["keyframes"]
         try:
             decoder = decoder_for(self, os.getpid(), threading.get_ident())
             frame = decoder.find(stamp, keyframes[keyframes <= stamp])
@@ -118,14 +122,16 @@ class Video:
         rgb = decoder.reformatter.reformat(
             frame, format="rgb24", interpolation=EXACT_COLOUR, threads=1
         )
-        return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90)).copy()
+        quarter_turns = round(frame.rotation / 90)
+        return np.rot90(rgb.to_ndarray(), quarter_turns).copy()
 
 
 class Decoder:
-    """An open file, and the place in it."""
+    """An open file, and the position in it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.container = path, open_video(path)
+        self.path = path
+        self.container = open_video(path)
         self.reformatter = VideoReformatter()  # PyAV's shared one deadlocks after a fork
         self.frames = self.decode()
         self.current: av.VideoFrame | None = None
@@ -133,7 +139,8 @@ class Decoder:
     def decode(self) -> Iterator[av.VideoFrame]:
         started = False  # a seek in a transport stream can land between keyframes
         for packet in self.container.demux(video=0):
-            if started := started or packet.is_keyframe:
+            started = started or packet.is_keyframe
+            if started:
                 yield from (f for f in packet.decode() if isinstance(f, av.VideoFrame))
 
     def read_on(self, stamp: int) -> av.VideoFrame | None:
@@ -143,15 +150,18 @@ class Decoder:
 
     def find(self, stamp: int, keyframes: np.ndarray) -> av.VideoFrame | None:
         """keyframes: those at or before `stamp`."""
-        place = self.current.pts if self.current else None
-        if place == stamp:
+        position = self.current.pts if self.current else None
+        if position == stamp:
             return self.current
-        if place is not None and keyframes[-1] <= place < stamp and (frame := self.read_on(stamp)):
-            return frame
+        if position is not None and keyframes[-1] <= position < stamp:  # a seek would gain nothing
+            frame = self.read_on(stamp)
+            if frame:
+                return frame
         for keyframe in keyframes[::-1][:3]:  # a seek can overshoot; then go back one more
             self.container.seek(int(keyframe), stream=self.container.streams.video[0])
             self.frames = self.decode()
-            if frame := self.read_on(stamp):
+            frame = self.read_on(stamp)
+            if frame:
                 return frame
         self.container = open_video(self.path)
         self.frames = self.decode()
@@ -184,7 +194,8 @@ def write_video(
             if not stream.codec_context.is_open:
                 stream.height, stream.width = rgb.shape[:2]
             frame = av.VideoFrame.from_ndarray(rgb, "rgb24")
-            container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p", threads=1)))
+            yuv = reformatter.reformat(frame, format="yuv420p", threads=1)
+            container.mux(stream.encode(yuv))
 
         yield append
         container.mux(stream.encode())

@@ -16,7 +16,7 @@ from miniatures import dump, write_benchmarks
 import evaluate
 from common.errors import UserError
 from common.masks import nearest
-from formats import annotations, rle
+from formats import annotations, mask_index, rle
 from formats.splits import read_split
 from formats.submission import evaluation_shape
 from scoring.outputs import write_submission
@@ -167,13 +167,13 @@ def test_both_layouts_give_the_same_frames_and_masks(root):
 
 def test_no_mask_is_decoded_twice_and_no_json_parsed_twice(root, monkeypatch):
     read_split(root / "download", "test")
-    reads, read_mask = Counter(), annotations.read_mask
+    reads, read_mask = Counter(), mask_index.read_mask
 
     def counted(store, start, visible, offsets, take, frame):
         reads[start, frame] += 1
         return read_mask(store, start, visible, offsets, take, frame)
 
-    monkeypatch.setattr(annotations, "read_mask", counted)
+    monkeypatch.setattr(mask_index, "read_mask", counted)
     monkeypatch.setattr(annotations, "build_index", lambda *_: pytest.fail("indexed again"))
     monkeypatch.setattr("scoring.outputs.draw_report", lambda *_: None)
     run("evaluate", "--data", root / "download", *TINY)
