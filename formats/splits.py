@@ -63,10 +63,10 @@ def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
 def underlying(root: Path) -> str:
     """The kind of dataset, looking through any curated labels."""
     kind = recognise(root)
-    if kind == "curated":
-        data, _ = read_manifest(root)
-        return recognise(data)
-    return kind
+    if kind != "curated":
+        return kind
+    data, _ = read_manifest(root)
+    return recognise(data)
 
 
 def usable(split: Split, root: Path) -> Split:
