@@ -24,6 +24,10 @@ class Pictures(NamedTuple):
     mask: Image.Image  # L, soft
 
 
+def log_uniform(rng: Random, low: float, high: float) -> float:
+    return float(low * (high / low) ** rng.random())
+
+
 def shift(x: float, y: float) -> np.ndarray:
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1.0]])
 

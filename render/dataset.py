@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from common.files import atomic, cached
 from common.flags import flag
+from common.light import another_camera
 from formats.folders import read_folders
 from formats.images import write_ids, write_image
 from formats.record import Split
@@ -30,6 +33,7 @@ class SceneConfig:
     fps: float = flag(6.0, "frames a second", least=0.1, most=240)
     scale: float = flag(1.0, "of the pictures: 1 is 384x384 and 640x360", least=0.1, most=6)
     kind: Literal["table", "workshop"] = flag("table", "the shipped models know only the table")
+    cameras: bool = flag(False, "give each camera its own colour, exposure, blur and noise")
 
 
 BUILT_IN = {
@@ -62,9 +66,17 @@ def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
     world = make_world(cfg.seed, number, split, story, cfg.kind)
     if path.exists():  # from before an interruption
         return
+
+    def shoot(time: float) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        for i, (view, (picture, ids)) in enumerate(world.shoot(time, cfg.scale).items()):
+            if cfg.cameras:
+                rng = np.random.default_rng([cfg.seed, number, i, 1])  # one camera for all frames
+                picture = np.array(another_camera(rng, Image.fromarray(picture)))
+            yield view, picture, ids
+
     with atomic(path) as folder, ExitStack() as videos:
         if cfg.frames == 1:
-            for view, (picture, ids) in world.shoot(0, cfg.scale).items():
+            for view, picture, ids in shoot(0):
                 write_image(folder / "views" / f"{view}.jpg", picture)
                 write_ids(folder / "masks" / f"{view}.png", ids)
             return
@@ -75,7 +87,7 @@ def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
             for view in ("ego", "exo")
         }
         for frame in range(cfg.frames):
-            for view, (picture, ids) in world.shoot(frame / cfg.fps, cfg.scale).items():
+            for view, picture, ids in shoot(frame / cfg.fps):
                 append[view](picture)
                 write_ids(folder / "masks" / view / f"{frame:05d}.png", ids)
 

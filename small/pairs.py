@@ -8,8 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 
-from common.affine import Pictures, Random, Shot, resample, scale, shift, turn, warp, window
+from common.affine import (
+    Pictures,
+    Random,
+    Shot,
+    log_uniform,
+    resample,
+    scale,
+    shift,
+    turn,
+    warp,
+    window,
+)
 from common.flags import flag
+from common.light import another_camera, balance
 from common.masks import bounding_box, nearest
 from data import Group, PairConfig, Pairs, PairSampler
 from formats.record import Scene
@@ -23,6 +35,7 @@ class SmallPairConfig(PairConfig):
     """
 
     synthetic: float = flag(0.0, "share of two-view pairs replaced by synthesised ones", most=1)
+    cameras: float = flag(0.0, "share of pairs whose views each get a random camera", most=1)
 
 
 class SmallPairs(Pairs):
@@ -46,8 +59,13 @@ class SmallPairs(Pairs):
         if group.kind == "synthetic" or rng.random() < self.cfg.synthetic:
             shot, scene = sizeable_shot(rng, shown)
             props = [sizeable_shot(rng, shown, avoid=scene)[0] for _ in range(2)]
-            return synthesise(rng, shot, props, self.size, present)
-        return super().read_pair(rng, shown, group, frame, present)
+            source, target = synthesise(rng, shot, props, self.size, present)
+        else:
+            source, target = super().read_pair(rng, shown, group, frame, present)
+        if rng.random() < self.cfg.cameras:  # balanced afterwards, as photos are at test time
+            source = source._replace(photo=balance(another_camera(rng, source.photo)))
+            target = target._replace(photo=balance(another_camera(rng, target.photo)))
+        return source, target
 
     def augment(self, rng: Random, shot: Shot) -> Pictures:
         if self.cfg.augment == "warp":
@@ -69,10 +87,6 @@ def sizeable_shot(
     if group.scene is avoid:  # the only scene: its own colours would put a second copy in view
         shot = look_alike(rng, shot)
     return shot, group.scene
-
-
-def log_uniform(rng: Random, low: float, high: float) -> float:
-    return float(low * (high / low) ** rng.random())
 
 
 def zoom_and_jitter(rng: Random, shot: Shot, size: int) -> Pictures:

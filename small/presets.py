@@ -12,6 +12,7 @@ SMALL: Overrides = {
     "absent_masks": False,
     "absent": 0.15,
     "synthetic": 0.1,
+    "cameras": 0.5,
     "augment": "warp",
     "steps": 150,
     "batch": 8,

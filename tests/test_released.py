@@ -57,7 +57,8 @@ def test_an_unfinished_run_resumes_to_the_same_losses(method, capsys):
     # A run knows its starting weights by their file's place and time, which copying changes.
     record["settings"]["checkpoint"] = fingerprint(Path(f"{method}.safetensors"))
     write_json(out / "run.json", record)
-    run("train", *RUNS[method].split(), *SHARED.split(), "--out", out)
+    same_examples = ["--cameras", 0] if method == "ccmp" else []  # 0.3.1 had no such setting
+    run("train", *RUNS[method].split(), *SHARED.split(), *same_examples, "--out", out)
     assert "resuming after step 2" in capsys.readouterr().out
 
     ours = (out / "log.jsonl").read_text().splitlines()

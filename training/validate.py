@@ -67,7 +67,8 @@ class PairValidation(Validation):
     ) -> None:
         self.model = model
         self.chosen_by = chosen_by
-        cfg = replace(cfg, same_view=False, relaxed=False, absent=0.25, synthetic=0, augment="none")
+        cfg = replace(cfg, same_view=False, relaxed=False, absent=0.25, augment="none")
+        cfg = replace(cfg, synthetic=0, cameras=0)
         all_have_two_views = all(any(scene.queries() for scene in scenes) for scenes in datasets)
         if not all_have_two_views:
             cfg = replace(cfg, same_view=True, relaxed=True)
