@@ -8,6 +8,9 @@ python predict.py --source a.mp4 --point 410,260 --frame 30 --target b.mp4
 Photos give mask.png, overlay.png and result.json. Videos and frame folders give a mask a frame in
 source/ and target/, overlay.mp4 and result.json.
 
+The defaults add to the papers: for photos, a second look and SAM 2's outlines; for videos, `joint`,
+which is CCMP and SAM 2 checking each other. Both are in inference/.
+
 In Python: load().find(source, mask, target), with `load` from this file.
 """
 
@@ -31,14 +34,15 @@ from tqdm import tqdm
 from common.errors import UserError, run_script
 from common.files import fingerprint, write_json
 from common.flags import Overrides, flag, override, parse, peek
+from common.masks import bounding_box
 from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, Runtime, choose_runtime, start
 from formats.footage import Footage, Masklet
 from formats.frames import clock, is_photo, open_frames
 from formats.images import ImageLike, read_ids, read_photo, read_query, size_text, write_image
-from formats.overlay import FOUND, QUERY, overlay, side_by_side, write_overlay_video
+from formats.overlay import draw_answer, write_overlay_video
 from formats.record import direction
-from inference.match import MatchConfig, Matcher
+from inference.match import Match, MatchConfig, Matcher
 from inference.sharpen import mask_from_box, mask_from_point
 from inference.start import (
     Method,
@@ -58,7 +62,9 @@ from render.dataset import built_in, scene_name
 class Answer(NamedTuple):
     mask: np.ndarray  # (H, W) bool, at the target's size; empty if the object is not visible
     visible: bool
-    confidence: float  # that it is visible, from 0 to 1
+    confidence: float  # the chance that it is there, from 0 to 1
+    best_guess: np.ndarray  # (H, W) bool; the same as `mask` if it is visible
+    runner_up: Match | None  # a close second: its `mask`, and its own chance as `confidence`
 
 
 class Finder:
@@ -75,7 +81,7 @@ class Finder:
     ) -> Answer:
         """Where is the object that `mask` marks in `source`, in `target`?
 
-        task: which camera is which. Only test-time training asks.
+        task: ego-exo, exo-ego, ego-ego or exo-exo. It sets K and T for the command's --ttt.
         """
         [answer] = self.find_all(source, [mask], target, task)
         return answer
@@ -87,7 +93,7 @@ class Finder:
         target: ImageLike,
         task: str = "ego-exo",
     ) -> list[Answer]:
-        """The same for several objects, which share the work on both photos."""
+        """The same for several objects, which share the work. Separate ones get separate things."""
         matcher = self.matcher
         here = matcher.picture(read_photo(source))
         there = matcher.picture(read_photo(target))
@@ -96,7 +102,7 @@ class Finder:
         for match in matcher(here, queries, there, matcher.ttt.get(task)):
             visible = matcher.believes(match)
             mask = match.mask if visible else np.zeros_like(match.mask)
-            answers.append(Answer(mask, visible, match.confidence))
+            answers.append(Answer(mask, visible, match.confidence, match.mask, match.runner_up))
         return answers
 
 
@@ -153,13 +159,16 @@ def with_demo(flags: PredictFlags) -> PredictFlags:
 
 def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
     """form: X,Y or X0,Y0,X1,Y1. Returns them as (n, 2)."""
+    is_box = form != "X,Y"
     try:
-        points = np.array(text.split(","), float).reshape(form.count("X"), 2)
+        points = np.array(text.split(","), float).reshape(2 if is_box else 1, 2)
     except ValueError:
         raise UserError(f"expected {form} in pixels, not {text}") from None
-    inside = points.clip(0, photo.shape[1::-1])
-    is_box = len(points) == 2  # which may overhang the edge
-    usable = np.ptp(inside, axis=0).min() >= 1 if is_box else (inside == points).all()
+    height, width = photo.shape[:2]
+    inside = points.clip(0, (width, height))
+    usable = (inside == points).all()
+    if is_box:  # it may overhang the edge, so long as a pixel is left
+        usable = np.ptp(inside, axis=0).min() >= 1
     if not usable:
         raise UserError(
             f"{text} marks nothing in the {size_text(photo)} source; give {form} in pixels"
@@ -186,24 +195,37 @@ def predict_photo(
     finder: Finder, source: np.ndarray, query: np.ndarray, target: np.ndarray, task: str, out: Path
 ) -> str:
     """Returns a line that sums the result up."""
-    mask, visible, confidence = finder.find(source, query, target, task)
-    verdict = f"{'found' if visible else 'not visible'}, confidence {confidence:.2f}"
-    picture = side_by_side(
-        overlay(source, query, QUERY, 540, caption="query"),
-        overlay(target, mask, FOUND, 540, caption=verdict),
-    )
-    result = {"visible": visible, "confidence": confidence, "query_area": int(query.sum())}
-    write_image(out / "mask.png", mask)
+    answer = finder.find(source, query, target, task)
+    percent = round(np.clip(100 * answer.confidence, 1, 99))
+    verdict = f"{'found' if answer.visible else 'not found'}: {percent}% chance that it is there"
+    result: dict[str, object] = {
+        "visible": answer.visible,
+        "confidence": answer.confidence,
+        "query_area": int(query.sum()),
+        "box": bounding_box(answer.best_guess),
+        "runner_up": None,
+    }
+    second = answer.runner_up
+    other = second.mask if second else None
+    if second:
+        result["runner_up"] = {"confidence": second.confidence, "box": bounding_box(second.mask)}
+        verdict += f"\n{second.confidence:.0%} that it is the runner-up, in orange"
+    picture = draw_answer(source, query, target, answer.best_guess, answer.visible, other, verdict)
+    write_image(out / "mask.png", answer.mask)
     write_image(out / "overlay.png", picture)
     write_json(out / "result.json", result)
-    return f"{verdict}; the picture is {out / 'overlay.png'}"
+    return f"{verdict}\nthe picture is {out / 'overlay.png'}"
 
 
 def predict_videos(
     tracker: Tracker, method: str, videos: list[Footage], frame: int, query: np.ndarray, out: Path
 ) -> str:
-    """Writes each mask as it is found. Returns a line that sums the result up."""
+    """Writes each mask as it is found. Returns a line that sums the result up.
+
+    A Footage is a video's frames with their times, and a Masklet is the object's masks in one.
+    """
     bar = tqdm(total=sum(len(video.times) for video in videos), unit="frame", disable=None)
+    masklets: dict[str, Masklet] = {}
     saved_at = 0.0
 
     def save_result(finished: bool) -> None:
@@ -223,10 +245,8 @@ def predict_videos(
             save_result(finished=False)
             saved_at = time.monotonic()
 
-    masklets = {
-        view: Masklet(video, range(len(video.times)), on_write=partial(save_mask, view))
-        for view, video in zip(("source", "target"), videos, strict=True)
-    }
+    for view, video in zip(("source", "target"), videos, strict=True):
+        masklets[view] = Masklet(video, range(len(video.times)), on_write=partial(save_mask, view))
     finished = False
     try:
         with bar:
@@ -276,7 +296,7 @@ def main() -> None:
         if method == "ccmp":
             finder = Finder(load_matcher(cfg, runtime, ttt_settings(typed)))
             print(f"method: {finder.matcher}")
-            task = direction(flags.source.stem, flags.target.stem)
+            task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
             work = partial(predict_photo, finder, marked, query, searched, task)
             outputs = ["mask.png", "overlay.png", "result.json"]
         else:

@@ -1,6 +1,7 @@
 """Train either paper's model, one stage a run.
 
 CCMP: stage 1 trains what is new, stage 2 everything, and stage 3 the visibility head.
+The small CCMP has a stage 4, which is not in the paper: see inference/fit_judge.py.
 XTrack: stage 1 learns from images, with the cycle, and stage 2 from clips.
 
 python train.py [--method xtrack]                          rendered scenes, on a laptop
@@ -39,11 +40,12 @@ from common.runtime import Batch, DeviceConfig, Runtime, start
 from flow import XTrack, xtrack_loss
 from formats.record import Scene, Split
 from formats.splits import DataConfig, underlying
+from inference.fit_judge import JudgeConfig, fit_judge
 from losses import FlowLossConfig, LossConfig, ccmp_loss, deep_visibility_loss
 from model import CCMP
 from small.ccmp import SmallConfig, SmallLossConfig
 from small.pairs import SmallPairConfig, SmallPairs
-from small.presets import SMALL_PRESETS
+from small.presets import SMALL, SMALL_PRESETS
 from small.xtrack import (
     MuonConfig,
     SmallClipConfig,
@@ -58,6 +60,7 @@ from training.start import (
     TrainFlags,
     TrainingData,
     XTrackFlags,
+    ccmp_origin,
     choose_preset,
     read_data,
     starting_ccmp,
@@ -78,7 +81,9 @@ class TrainConfig:
     warmup: int = flag(200, "updates of linear warm-up; at most a tenth of --steps")
     weight_decay: float = flag(1e-3, "AdamW's, on all parameters")
     clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
-    ema: float = flag(0.9998, "decay of the averaged weights that are saved; 0 for none", most=1)
+    ema: float = flag(
+        0.9998, "decay of the EMA of the weights, which is what is saved; 0 for none", most=1
+    )
     val_every: int = flag(200, "updates between validations", least=1)
     val_count: int = flag(1024, "examples in a validation", least=1)
     half: bool = flag(False, "store model.safetensors in float16")
@@ -101,9 +106,11 @@ XTRACK_RECIPE: Overrides = {  # the paper gives neither the length of a stage no
     "val_count": 128,
 }
 RECIPES: dict[tuple[str, str, int], Overrides] = {  # by method, preset and stage
-    # CCMP counts 64K and 640K iterations of 16 pairs, and updates once in 16 of them.
+    # Appendix B counts 64K and 640K iterations of 16 pairs, and updates once in 16 iterations.
+    # So an update has 16 x 16 = 256 pairs.
     ("ccmp", "paper", 1): {"steps": 4000, "lr": 1e-3},
     ("ccmp", "paper", 2): {"steps": 40_000, "lr": 1e-5},
+    # Stage 3's steps and absent share are those of the authors' code, and its rate is stage 1's.
     ("ccmp", "paper", 3): {"steps": 6000, "lr": 1e-3, "absent": 0.5},
     ("xtrack", "paper", 1): XTRACK_RECIPE,
     ("xtrack", "paper", 2): XTRACK_RECIPE | {"cycle_weight": 0.0},
@@ -112,7 +119,7 @@ RECIPES: dict[tuple[str, str, int], Overrides] = {  # by method, preset and stag
 HANDAL_FINE_TUNING: Overrides = {  # CCMP's stage 2 on HANDAL-X
     "steps": 13_782,  # ten epochs
     "batch": 32,
-    "lr": 2e-5,  # the release's; Appendix B's 2e-4 is less plausible
+    "lr": 2e-5,  # as in the authors' code; Appendix B says 2e-4
     "warmup": 1378,
     "weight_decay": 1e-4,
     "visibility_weight": 0.0,
@@ -124,7 +131,7 @@ TABLE_2: dict[str, Overrides] = {  # XTrack's ablations, by --row
     "II": {"negative_weight": 0.0, "crop": 0},
     "III": {"crop": 0},
     "IV": {},
-    "V": {"rank": 0},
+    "V": {"rank": 0},  # no LoRA and no pretrained weights: the whole DiT, from nothing
 }
 
 
@@ -133,7 +140,7 @@ TABLE_2: dict[str, Overrides] = {  # XTrack's ablations, by --row
 
 
 class CCMPObjective(nn.Module):
-    """Sec. 3.3 and Appendix B."""
+    """CCMP's stages (Sec. 3.3): the first two optimise CCMP Eq. 1, and the third visibility."""
 
     def __init__(self, model: CCMP, stage: int, cfg: LossConfig) -> None:
         super().__init__()
@@ -163,7 +170,10 @@ class CCMPObjective(nn.Module):
 
 
 class XTrackObjective(nn.Module):
-    """Both stages train the LoRA that dit.add_lora left unfrozen, and the type embedding."""
+    """XTrack's Training section: both stages optimise flow.xtrack_loss.
+
+    They train the LoRA of dit.add_lora and the type embedding, or with --rank 0 the whole DiT.
+    """
 
     def __init__(self, model: XTrack, cfg: FlowLossConfig) -> None:
         super().__init__()
@@ -192,7 +202,8 @@ def adamw(model: nn.Module, weight_decay: float) -> list[Optimizer]:
     return [AdamW(trained, weight_decay=weight_decay, fused=True)]
 
 
-# Each Small* class below extends the paper's, and with the paper's recipe it adds nothing.
+# SmallPairs and SmallClips below are data.Pairs and data.Clips with the laptop's extras, and each
+# Small*Config extends the paper's likewise. With the paper's recipe, they add nothing.
 
 
 def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) -> Stage:
@@ -243,7 +254,7 @@ def scenes_of(splits: list[Split]) -> list[list[Scene]]:
 
 
 def data_seed(cfg: TrainConfig, stage: int) -> int:
-    return cfg.seed * 4 + stage  # each stage sees other examples
+    return cfg.seed * 4 + stage  # no two seeds or stages (1 to 3) share their examples
 
 
 # The loop. It is the same on a CPU, on one GPU and under torchrun.
@@ -315,13 +326,13 @@ def train(stage: Stage, cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, 
         own_losses = accumulate(network, batches, len(parts), weight, runtime)
         norm = nn.utils.clip_grad_norm_(state.weights.values(), cfg.clip or math.inf)
         losses = sum_over_ranks(own_losses, runtime)
-        if not math.isfinite(losses["loss"] + norm.item()):
+        if not (math.isfinite(losses["loss"]) and math.isfinite(norm.item())):
             raise UserError(
                 f"the loss is not finite at step {step + 1}; the last good checkpoint "
                 f"stays in {out}; try a lower --lr"
             )
         lr = learning_rate(step + 1, cfg)
-        state.update(lr)  # the optimisers' step, and the EMA's
+        state.update(lr)  # optimizer.step(), then the EMA's update (training/state.py)
 
         monitor.log(lr=lr, **losses)
         bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
@@ -360,7 +371,24 @@ def choose_recipe(flags: TrainFlags, preset: str, data: DataConfig, typed: Overr
     return recipe
 
 
+def small_stage_4() -> None:
+    """Not in the paper. It fits a few weights in one go, and so has none of the loop's flags."""
+    configs = TrainFlags, DataConfig, JudgeConfig, OutputConfig, DeviceConfig
+    of_loop = TrainConfig, SpeedConfig, SmallConfig, SmallLossConfig, SmallPairConfig
+    typed = parse(__doc__, *configs, without=["probe"], foreign=of_loop, method="stage 4")
+    flags = override(TrainFlags(), typed)
+    if flags.method != "ccmp" or flags.preset == "paper":
+        raise UserError("only the small CCMP has a stage 4; check --method and --preset")
+    origin = ccmp_origin(flags, "small", SMALL, typed)
+    data = read_data(flags, override(DataConfig(), typed))
+    with start(override(DeviceConfig(), typed)) as runtime:
+        runtime.print0(f"{data}\nweights: {origin.description}\ndevice: {runtime}")
+        fit_judge(origin.path, data.training, data.validation, typed, runtime)
+
+
 def main() -> None:
+    if peek("stage", default="1")[-1] == "4":
+        return small_stage_4()
     typed = parse_flags()
     flags = override(TrainFlags(), typed)
     data_cfg = override(DataConfig(), typed)

@@ -32,6 +32,54 @@ def box_of(mask: np.ndarray) -> np.ndarray:
     return np.reshape(corners, (2, 2)) / (width, height)
 
 
+def pieces(mask: np.ndarray) -> np.ndarray:
+    """(H, W) int: 0 outside the mask, and its own number for each 8-connected piece.
+
+    It joins runs of pixels, not pixels, so a 12-megapixel mask takes milliseconds.
+    """
+    padded = np.pad(mask, [(0, 0), (1, 1)])  # so that no run goes on into the next row
+    stride = padded.shape[1]
+    edges = 1 + np.flatnonzero(np.diff(padded.ravel()))
+    starts = edges[::2]
+    ends = edges[1::2]
+    # Run i touches these runs of the row below.
+    below = map(range, ends.searchsorted(starts + stride), starts.searchsorted(ends + stride + 1))
+    parent = list(range(len(starts)))
+
+    def root(run: int) -> int:
+        while parent[run] != run:
+            parent[run] = parent[parent[run]]
+            run = parent[run]
+        return run
+
+    for run, others in enumerate(below):
+        for other in others:
+            parent[root(other)] = root(run)
+    numbers = np.zeros(len(edges) + 1, np.int32)  # for the gaps and the runs in turn
+    numbers[1::2] = [1 + root(run) for run in range(len(starts))]
+    lengths = np.diff(edges, prepend=0, append=padded.size)
+    return numbers.repeat(lengths).reshape(padded.shape)[:, 1:-1]
+
+
+def tidy(mask: np.ndarray, speck: float = 0.02, pinhole: float = 0.005) -> np.ndarray:
+    """Without the pieces and the holes that are under these shares of the largest piece."""
+    box = bounding_box(mask)
+    if not box:
+        return mask
+    x0, y0, x1, y1 = box
+    numbers = pieces(mask[y0:y1, x0:x1])
+    areas = np.bincount(numbers.ravel())
+    areas[0] = 0
+    kept = (areas > speck * areas.max())[numbers]
+
+    holes = pieces(~np.pad(kept, 1))
+    is_small = np.bincount(holes.ravel()) < pinhole * areas.max()
+    is_small[holes[0, 0]] = False  # the outside
+    result = np.zeros_like(mask)
+    result[y0:y1, x0:x1] = kept | is_small[holes[1:-1, 1:-1]]
+    return result
+
+
 def round_up(pixels: int, step: int) -> int:
     return math.ceil(pixels / step) * step
 

@@ -9,42 +9,80 @@ from tqdm import tqdm
 from common.masks import bounding_box, nearest
 from formats.footage import Masklet
 
-QUERY, FOUND, TRUTH = (255, 200, 0), (0, 230, 255), (255, 60, 200)
+Colour = tuple[int, int, int]
+QUERY = 255, 200, 0  # yellow
+FOUND = 0, 230, 255  # blue
+TRUTH = 255, 60, 200  # pink
+RUNNER_UP = 255, 110, 0  # orange
+
+
+def mark(
+    image: Image.Image, mask: np.ndarray, colour: Colour, tint: float = 0.15, edge: float = 1.0
+) -> None:
+    """Draw a mask of any size on `image`. tint, edge: the opacity inside it and round it."""
+    soft = Image.fromarray(mask).convert("L").resize(image.size, Image.Resampling.BOX)
+    cover = np.asarray(soft)
+    inside = cover > cover.max() // 2
+    blur = ImageFilter.BoxBlur(1 + image.height // 300)
+    grown = np.asarray(Image.fromarray(inside).convert("L").filter(blur)) > 0
+    opacity = np.where(inside, tint, edge * grown)
+    image.paste(colour, mask=Image.fromarray((255 * opacity).astype(np.uint8)))
+    box = bounding_box(inside)
+    if box:
+        x0, y0, x1, y1 = box
+        if max(x1 - x0, y1 - y0) < image.height / 30:  # too small to spot unaided
+            middle = (x0 + x1) / 2, (y0 + y1) / 2
+            pen = ImageDraw.Draw(image, "RGBA")
+            pen.circle(middle, image.height / 20, outline=(*colour, round(255 * edge)), width=2)
+
+
+def at_height(photo: np.ndarray, height: int) -> Image.Image:
+    width = np.clip(round(photo.shape[1] * height / photo.shape[0]), 1, 8 * height)
+    return Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def captioned(image: Image.Image, caption: str) -> np.ndarray:
+    size = max(12, min(image.height // 22, image.width // 21))
+    pen = ImageDraw.Draw(image)
+    pen.text((8, 6), caption, "white", font_size=size, stroke_width=2, stroke_fill="black")
+    return np.asarray(image)
 
 
 def overlay(
     photo: np.ndarray,
     mask: np.ndarray,
-    colour: tuple[int, int, int],
+    colour: Colour,
     height: int,
     truth: np.ndarray | None = None,
     caption: str = "",
 ) -> np.ndarray:
     """The photo at `height`, with the mask tinted and outlined, and any truth outlined."""
-    size = min(max(1, round(photo.shape[1] * height / photo.shape[0])), 8 * height), height
-    image = Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR)
-    for shown, ink, tint in [(truth, TRUTH, 0.0), (mask, colour, 0.15)]:
-        if shown is None:
-            continue
-        cover = np.asarray(Image.fromarray(shown).convert("L").resize(size, Image.Resampling.BOX))
-        inside = cover > cover.max() // 2
-        alpha = Image.fromarray(inside).convert("L")
-        grown = np.asarray(alpha.filter(ImageFilter.BoxBlur(1 + height // 300))) > 0
-        image.paste(
-            ink, mask=Image.fromarray(np.where(inside, 255 * tint, 255 * grown).astype(np.uint8))
-        )
-        if (box := bounding_box(inside)) and max(box[2] - box[0], box[3] - box[1]) < height / 30:
-            middle = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2  # too small to spot unaided
-            ImageDraw.Draw(image).circle(middle, height / 20, outline=ink, width=2)
-    ImageDraw.Draw(image).text(
-        (8, 6),
-        caption,
-        "white",
-        font_size=max(12, height // 22),
-        stroke_width=2,
-        stroke_fill="black",
-    )
-    return np.asarray(image)
+    image = at_height(photo, height)
+    if truth is not None:
+        mark(image, truth, TRUTH, tint=0)
+    mark(image, mask, colour)
+    return captioned(image, caption)
+
+
+def draw_answer(
+    source: np.ndarray,
+    query: np.ndarray,
+    target: np.ndarray,
+    best_guess: np.ndarray,
+    found: bool,
+    runner_up: np.ndarray | None,
+    caption: str,
+) -> np.ndarray:
+    """The query beside the answer. A best guess that was rejected is only a faint outline."""
+    image = at_height(target, 540)
+    if runner_up is not None:
+        mark(image, runner_up, RUNNER_UP, tint=0)
+    if found:
+        mark(image, best_guess, FOUND)
+    else:
+        mark(image, best_guess, FOUND, tint=0, edge=0.45)
+    asked = overlay(source, query, QUERY, 540, caption="query")
+    return side_by_side(asked, captioned(image, caption))
 
 
 def glow(photo: np.ndarray, heat: np.ndarray) -> np.ndarray:

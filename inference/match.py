@@ -12,10 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from common.flags import flag
-from common.masks import letterbox, unletterbox
+from common.light import balance
+from common.masks import letterbox, tidy, unletterbox
 from common.pixels import coverage, image_tensor, mask_tensor
 from common.runtime import Runtime
-from inference.sharpen import WHOLE, put_back, sharpen
+from inference.sharpen import Region, sharpen
 from model import CCMP, View
 from pretrained.sam import load_image_sam
 from training.checkpoint import SHIPPED_CCMP
@@ -38,26 +39,27 @@ class MatchConfig:
     sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
     memories: int = flag(4, "frames that SAM 2 remembers; its own 7 are slower", least=2, most=7)
     visible_above: float = flag(
-        0.5, "an object counts as not visible below this confidence", most=1
+        0.5, "the least chance of being there at which an object counts as found", most=1
     )
     backbone: str | None = flag(None, "where a checkpoint's frozen ViT is, if it moved")
 
 
 class Match(NamedTuple):
     mask: np.ndarray  # (H, W) bool; the best guess, however low the confidence
-    confidence: float  # that the object is visible
+    confidence: float  # the chance that the object is there
+    runner_up: "Match | None" = None  # a close second, with the chance that it is the object
 
 
 class Guess(NamedTuple):
     logits: Tensor  # (h, w)
     visibility: float  # a logit
-    crop: np.ndarray = WHOLE  # the box of the target that the logits cover
-    likeness: float = 0.0  # to the query, which adds to that logit
 
 
-class Picture(NamedTuple):
+@dataclass
+class Picture:
     photo: np.ndarray  # (H, W, 3) uint8
     view: View  # keeps the network's features, for every query from or into this photo
+    finer: "Picture | None" = None  # the same at a larger size, once the second look has made it
 
 
 class Matcher:
@@ -88,7 +90,7 @@ class Matcher:
         self.sam = load_image_sam(cfg.sam, runtime.device) if cfg.refine else None
 
     def steps(self) -> list[str]:
-        """The names of what `guess` does."""
+        """The names of what `find` does."""
         if not self.ttt:
             return ["CCMP"]
         blocks = len(self.model.backbone.blocks)
@@ -105,21 +107,28 @@ class Matcher:
         """Whether the object counts as visible."""
         return match.confidence >= self.cfg.visible_above and bool(match.mask.any())
 
-    def picture(self, photo: np.ndarray, size: int | None = None) -> Picture:
-        size, patch = size or self.model.cfg.size, self.model.backbone.cfg.patch
-        if self.model.cfg.letterbox:
-            pixels = letterbox(photo, size)
-        else:  # as many patches as a square would have, in the photo's own shape
-            zoom = size / math.sqrt(photo.size / 3) / patch
-            height, width = (max(1, round(n * zoom)) * patch for n in photo.shape[:2])
-            pixels = np.array(
-                Image.fromarray(photo).resize((width, height), Image.Resampling.BICUBIC)
-            )
+    def picture(self, photo: np.ndarray) -> Picture:
+        """A photo as the network takes it. The small models have its light evened out first."""
+        size = self.model.cfg.size
+        if not self.model.cfg.letterbox:
+            return self.resized(np.array(balance(Image.fromarray(photo))), size)
+        image = image_tensor(letterbox(photo, size), self.runtime.device)
+        return Picture(photo, self.model.view(image))
+
+    def resized(self, photo: np.ndarray, size: int) -> Picture:
+        """With as many patches as a square of this side would have, in the photo's own shape."""
+        patch = self.model.backbone.cfg.patch
+        height, width = photo.shape[:2]
+        patches_per_pixel = size / patch / math.sqrt(height * width)
+        new_size = [patch * max(1, round(n * patches_per_pixel)) for n in (width, height)]
+        image = Image.fromarray(photo).resize(new_size, Image.Resampling.BICUBIC, reducing_gap=2)
+        pixels = np.array(image)
         return Picture(photo, self.model.view(image_tensor(pixels, self.runtime.device)))
 
     def query(self, mask: np.ndarray, view: View) -> Tensor:
         """(H, W) bool -> (1, 1, h, w) in [0, 1], placed as the view's picture is."""
-        cfg, shape = self.model.cfg, view.image.shape[2:]
+        cfg = self.model.cfg
+        shape = view.image.shape[2:]
         if not cfg.letterbox:
             return coverage(mask, shape)
         query = mask_tensor(letterbox(mask, cfg.size))
@@ -141,27 +150,36 @@ class Matcher:
     ) -> list[Guess]:
         """The network's own answers, on the CPU."""
         pair = self.model.pair_of(source.view, target.view)
-        queries = torch.cat([self.query(mask, source.view) for mask in masks])
-        queries = queries.to(self.runtime.device)
-        if ttt:
-            parts = [
-                predict_with_ttt(self.model, pair, q, ttt, self.runtime) for q in queries.split(1)
-            ]
-        else:
-            parts = [self.model(pair, some) for some in queries.split(QUERIES_AT_ONCE)]
-        logits, visibility = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-        return list(map(Guess, logits[:, 0], visibility.tolist()))
+        queries = torch.cat([self.query(mask, source.view) for mask in masks])  # (Q, 1, h, w)
+        guesses: list[Guess] = []
+        for some in queries.to(self.runtime.device).split(1 if ttt else QUERIES_AT_ONCE):
+            if ttt:
+                prediction = predict_with_ttt(self.model, pair, some, ttt, self.runtime)
+            else:
+                prediction = self.model(pair, some)
+            guesses += map(Guess, prediction.logits[:, 0].cpu(), prediction.visibility.tolist())
+        return guesses
 
-    def guess(
+    def find(
         self,
         source: Picture,
         masks: list[np.ndarray],
         target: Picture,
         ttt: TTTConfig | None,
+        shape: tuple[int, int],
         rough: bool,
-    ) -> list[Guess]:
-        """One for each mask. A subclass may improve on the network's answers here."""
-        return self.answer(source, masks, target, ttt)
+    ) -> list[Match]:
+        """One for each mask. second_look.py improves on this for the small model."""
+        matches = []
+        for logits, visibility in self.answer(source, masks, target, ttt):
+            if self.model.cfg.letterbox:
+                logits = torch.from_numpy(unletterbox(logits.numpy(), *shape))
+            if self.sam and not rough:
+                mask = tidy(sharpen(self.sam, target.photo, logits).mask(shape))
+            else:
+                mask = Region(logits).mask(shape)
+            matches.append(Match(mask, torch.tensor(visibility).sigmoid().item()))
+        return matches
 
     @torch.no_grad()
     def __call__(
@@ -180,15 +198,5 @@ class Matcher:
         """
         if not masks:
             return []
-        shape = shape or target.photo.shape[:2]
-        matches = []
         with self.runtime.autocast():
-            for logits, visibility, crop, likeness in self.guess(source, masks, target, ttt, rough):
-                if self.model.cfg.letterbox:
-                    logits = torch.from_numpy(unletterbox(logits.numpy(), *shape))
-                if self.sam and not rough:
-                    mask = sharpen(self.sam, target.photo, logits, crop, shape)
-                else:
-                    mask = put_back(logits, crop, shape)
-                matches.append(Match(mask, torch.tensor(visibility + likeness).sigmoid().item()))
-        return matches
+            return self.find(source, masks, target, ttt, shape or target.photo.shape[:2], rough)

@@ -2,7 +2,10 @@
 
 SAM 2 sees a crop round the object, so that a small one in a large photo keeps its detail.
 Boxes are (2, 2), the corners [[x0, y0], [x1, y1]] as shares of the photo's width and height.
+A belief is a map (h, w) over the whole photo, from 0 to 1, of where the object seems to be.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +27,12 @@ def surroundings(
 
     context: the crop's side, in lengths of the object.
     """
-    size = np.array(photo.shape[1::-1])
+    size = np.array(photo.shape[1::-1])  # width, height
     side = max(context * ((box[1] - box[0]) * size).max(), SMALLEST_CROP)
     extent = np.minimum(side, size).astype(int)
-    x, y = corner = (box.mean(axis=0) * size - extent / 2).clip(0, size - extent).astype(int)
-    return photo[y : y + extent[1], x : x + extent[0]], np.array([corner, corner + extent]) / size
+    corner = (box.mean(axis=0) * size - extent / 2).clip(0, size - extent).astype(int)
+    crop = np.array([corner, corner + extent]) / size
+    return cut(photo, crop), crop
 
 
 def in_pixels(box: np.ndarray, shape: tuple[int, ...]) -> list[list[int]]:
@@ -44,15 +48,23 @@ def within(points: np.ndarray, crop: np.ndarray) -> np.ndarray:
     return (points - crop[0]) / (crop[1] - crop[0])
 
 
-def put_back(logits: Tensor, crop: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A crop's logits (h, w) -> the whole photo's mask, of `shape`."""
-    (x0, y0), (x1, y1) = in_pixels(crop, shape)
-    mask = np.zeros(shape[:2], bool)
-    if x1 > x0 and y1 > y0:
-        mask[y0:y1, x0:x1] = (
-            F.interpolate(logits[None, None], (y1 - y0, x1 - x0), mode="bilinear")[0, 0] > 0
-        )
-    return mask
+def stretch(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Resize a map (h, w)."""
+    return F.interpolate(values[None, None], shape, mode="bilinear")[0, 0]
+
+
+class Region(NamedTuple):
+    """A mask that can be drawn at any size."""
+
+    logits: Tensor  # (h, w)
+    crop: np.ndarray = WHOLE  # the box of the photo that they cover
+
+    def mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        mask = np.zeros(shape[:2], bool)
+        part = cut(mask, self.crop)
+        if part.size:
+            part[:] = stretch(self.logits, part.shape) > 0
+        return mask
 
 
 def relative(logits: Tensor) -> Tensor:
@@ -60,51 +72,95 @@ def relative(logits: Tensor) -> Tensor:
     return (F.logsigmoid(logits) - F.logsigmoid(logits.max())).exp()
 
 
-def likely_box(logits: Tensor) -> np.ndarray:
-    return box_of((relative(logits) > 0.3).numpy())
+def likely_box(belief: Tensor) -> np.ndarray:
+    return box_of((belief > 0.3).numpy())
+
+
+def peak(values: Tensor) -> tuple[int, int]:
+    """The row and column of a map's largest value."""
+    return divmod(int(values.argmax()), values.shape[1])
+
+
+def as_point(cell: tuple[int, int], shape: tuple[int, ...]) -> np.ndarray:
+    """(1, 2): the middle of a map's cell, as shares of the width and height."""
+    return (np.array([cell[::-1]]) + 0.5) / shape[::-1]
 
 
 def brightest(belief: Tensor) -> np.ndarray:
-    """(1, 2): a point in the broadest bright region, as shares of the sides."""
-    broad = F.avg_pool2d(F.avg_pool2d(belief[None], (1, 35), 1, (0, 17)), (35, 1), 1, (17, 0))[0]
-    y, x = divmod(int((belief * broad).argmax()), belief.shape[1])
-    return (np.array([[x, y]]) + 0.5) / belief.shape[::-1]
+    """(1, 2): a point in the broadest bright region."""
+    broad = F.avg_pool2d(belief[None], (1, 35), 1, (0, 17))
+    broad = F.avg_pool2d(broad, (35, 1), 1, (17, 0))[0]
+    return as_point(peak(belief * broad), belief.shape)
 
 
-def sharpen(
-    sam: Sam, photo: np.ndarray, logits: Tensor, part: np.ndarray, shape: tuple[int, int]
-) -> np.ndarray:
-    """logits: (h, w), over the box `part`. Returns SAM's mask that agrees best with them."""
-    belief, box, size = relative(logits), likely_box(logits), np.array(logits.shape[::-1])
+def soft_iou(masks: Tensor, belief: Tensor) -> Tensor:
+    """Over the last two axes."""
+    shared = (masks * belief).sum((-2, -1))
+    return shared / (masks.sum((-2, -1)) + belief.sum((-2, -1)) - shared + 1e-6)
 
-    pixels, crop = surroundings(cut(photo, part), box, context=1.4)
-    # SAM's masks have a quarter of its input's side. A large object needs all that it can get.
-    embedding = sam.embed(pixels, 2 * SIZE if max(pixels.shape) > SIZE / 4 else SIZE)
-    proposals = (
-        sam.propose(embedding, box=within(box, crop)),
-        sam.propose(embedding, points=within(brightest(belief), crop)),
-    )
-    candidates, quality = map(torch.cat, zip(*proposals, strict=True))  # (6, s, s), (6,)
 
-    region = tuple((crop * size).ravel().clip(0, np.tile(size, 2)))
-    cropped = Image.fromarray(belief.numpy()).resize(
-        list(candidates.shape[1:]), Image.Resampling.BILINEAR, region
-    )
-    masks, belief = candidates > 0, torch.from_numpy(np.array(cropped))
-    shared = (masks * belief).sum((1, 2))
-    agreement = shared / (masks.sum((1, 2)) + belief.sum() - shared + 1e-6)  # a soft IoU
-    chosen = candidates[(agreement + 0.5 * quality).argmax()] + 0.4  # SAM shaves off thin parts
-    return put_back(chosen, part[0] + crop * (part[1] - part[0]), shape)
+class Outliner:
+    """SAM 2's view of the part of a photo round `box`. Any number of outlines can share it."""
+
+    def __init__(self, sam: Sam, photo: np.ndarray, box: np.ndarray, size: int = 2 * SIZE) -> None:
+        pixels, self.crop = surroundings(photo, box, context=1.4)
+        if max(pixels.shape) <= SIZE / 4:  # SAM's masks have a quarter of its input's side
+            size = SIZE
+        self.sam = sam
+        self.embedding = sam.embed(pixels, size)
+        self.side = size // 4
+
+    def seen(self, belief: Tensor) -> Tensor:
+        """A belief on the grid of SAM's masks."""
+        image = Image.fromarray(belief.numpy())
+        box = tuple((self.crop * image.size).ravel())
+        part = image.resize((self.side, self.side), Image.Resampling.BILINEAR, box)
+        return torch.from_numpy(np.array(part))
+
+    def outlines(
+        self, beliefs: list[Tensor], box: np.ndarray | None = None, point: np.ndarray | None = None
+    ) -> list[Region]:
+        """SAM gives three masks for each prompt. For each belief, the one that fits it best."""
+        proposals = []
+        if box is not None:
+            proposals.append(self.sam.propose(self.embedding, box=within(box, self.crop)))
+        if point is not None:
+            proposals.append(self.sam.propose(self.embedding, points=within(point, self.crop)))
+        logits = torch.cat([logits for logits, _ in proposals])  # (K, side, side)
+        quality = torch.cat([quality for _, quality in proposals])  # (K,)
+        regions = []
+        for belief in beliefs:
+            best = (soft_iou(logits > 0, self.seen(belief)) + 0.5 * quality).argmax()
+            regions.append(Region(logits[best] + 0.4, self.crop))  # SAM shaves off thin parts
+        return regions
+
+
+def sharpen(sam: Sam, photo: np.ndarray, logits: Tensor) -> Region:
+    """SAM's outline of a rough answer (h, w)."""
+    belief = relative(logits)
+    box = likely_box(belief)
+    return Outliner(sam, photo, box).outlines([belief], box, brightest(belief))[0]
+
+
+def redraw(sam: Sam, photo: np.ndarray, mask: np.ndarray) -> Region:
+    """An outline that SAM drew from afar, drawn again from close by."""
+    belief = torch.from_numpy(mask).float()
+    box = box_of(mask)
+    outliner = Outliner(sam, photo, box, SIZE)
+    logits, crop = outliner.outlines([belief], box, brightest(belief))[0]
+    vote = 3 * (outliner.seen(belief) - 0.5)  # the first outline decides where SAM is now unsure
+    return Region(logits.clamp(-6, 6) + vote, crop)
 
 
 def mask_from_box(sam: Sam, photo: np.ndarray, corners: np.ndarray) -> np.ndarray:
     """corners: (2, 2), in pixels."""
-    pixels, crop = surroundings(photo, box := corners / photo.shape[1::-1])
-    candidates, _ = sam.propose(sam.embed(pixels), box=within(box, crop), several=False)
-    return put_back(candidates[0], crop, photo.shape)
+    box = corners / photo.shape[1::-1]
+    pixels, crop = surroundings(photo, box)
+    logits, _ = sam.propose(sam.embed(pixels), box=within(box, crop), several=False)
+    return Region(logits[0], crop).mask(photo.shape)
 
 
 def mask_from_point(sam: Sam, photo: np.ndarray, point: np.ndarray) -> np.ndarray:
     """point: (1, 2), in pixels."""
-    candidates, quality = sam.propose(sam.embed(photo), points=point / photo.shape[1::-1])
-    return put_back(candidates[quality.argmax()], WHOLE, photo.shape)
+    logits, quality = sam.propose(sam.embed(photo), points=point / photo.shape[1::-1])
+    return Region(logits[quality.argmax()]).mask(photo.shape)

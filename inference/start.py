@@ -7,10 +7,10 @@ from common.flags import Overrides, override, spelling
 from common.runtime import Runtime
 from flow import PAPER_SAMPLER, SamplerConfig
 from inference.chunks import XTracker, XTrackerConfig
+from inference.judge import load_judge
 from inference.match import MatchConfig, Matcher
-from inference.second_look import SecondLookMatcher
+from inference.second_look import SecondLookMatcher, can_look_again
 from inference.track import SamTracker
-from small.ccmp import CuedCCMP
 from training.checkpoint import SHIPPED_CCMP, load_ccmp
 from ttt import TTT_BY_TASK, TTTConfig
 
@@ -48,12 +48,12 @@ def load_matcher(
     as_published: bool = False,
 ) -> Matcher:
     changes = {"size": cfg.size} if cfg.size else {}
-    model = load_ccmp(cfg.checkpoint or SHIPPED_CCMP, cfg.backbone, **changes)
+    path = cfg.checkpoint or SHIPPED_CCMP
+    model = load_ccmp(path, cfg.backbone, **changes)
     model.to(runtime.device).requires_grad_(False)
-    # The second look is calibrated for a model with the cue, on pictures of their own shape.
-    looks_again = cfg.second_look and isinstance(model, CuedCCMP) and not model.cfg.letterbox
-    kind = SecondLookMatcher if looks_again else Matcher
-    return kind(model, cfg, runtime, ttt, as_published)
+    if cfg.second_look and can_look_again(model):
+        return SecondLookMatcher(model, cfg, runtime, ttt, load_judge(path))
+    return Matcher(model, cfg, runtime, ttt, as_published)
 
 
 def load_tracker(method: str, typed: Overrides, runtime: Runtime) -> Tracker:

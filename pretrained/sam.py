@@ -83,12 +83,12 @@ def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tens
 
 class Sam:
     def __init__(self, name: str, device: torch.device) -> None:
-        self.model, self.device = load_sam(name, "Sam2Model").to(device), device
+        self.model = load_sam(name, "Sam2Model").to(device)
+        self.device = device
 
     def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
-        """The weights fit any size, but transformers must be told of it."""
+        """Three feature maps. The weights fit any size, but transformers must be told of it."""
         self.model.backbone_feature_sizes = feature_sizes(size)
-        self.model.prompt_encoder.image_embedding_size = size // 16, size // 16
         return self.model.get_image_embeddings(sam_input(photo, self.device, size))
 
     def propose(
@@ -100,9 +100,9 @@ class Sam:
     ) -> tuple[Tensor, Tensor]:
         """Candidate masks as logits (K, size / 4, size / 4), and SAM's guess at each one's IoU.
 
-        embedding: the last that was made.
         box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
         """
+        self.model.prompt_encoder.image_embedding_size = embedding[-1].shape[2:]
         prompts = {}
         if box is not None:
             prompts["input_boxes"] = torch.tensor(box * SIZE).float().view(1, 1, 4)

@@ -65,7 +65,7 @@ def answer_shape(scene: Scene, camera: str, photo: np.ndarray) -> tuple[int, int
 
 def at_scoring_size(scene: Scene, truth: np.ndarray) -> tuple[np.ndarray, float]:
     """The true mask as it is scored, and the length that LE is divided by."""
-    if scene.layout == "egoexo":  # a tiny truth can vanish here, and still counts as visible
+    if scene.has_submission:  # a tiny truth can vanish here, and still counts as visible
         return nearest(truth, *evaluation_shape(*truth.shape)), metrics.BENCHMARK_DIAGONAL
     return truth, math.hypot(*truth.shape)
 
@@ -186,7 +186,7 @@ def summarise(split: Split, results: list[Result], above: float = 0.5) -> dict[s
         }
 
     ways = list(DIRECTIONS)
-    if split.layout == "folders":
+    if not split.is_benchmark:
         ways += sorted(set(expected) - set(DIRECTIONS))
     summary: dict[str, Any] = {"split": split.name}
     for way in ways:

@@ -115,6 +115,13 @@ def draw_charts(figure: Figure, area: SubplotSpec, summary: dict[str, Any]) -> N
         draw_calibration(figure.add_subplot(grid[-1]), calibration)
 
 
+@rc_context(PLAIN_TEXT)
+def draw_judge_report(path: Path, calibration: dict[str, Any]) -> None:
+    figure = Figure(figsize=(5, 5), layout="constrained")
+    draw_calibration(figure.subplots(), calibration)
+    save(figure, path)
+
+
 def draw_case(axes: Axes, split: Split, result: Result, rank: str) -> None:
     q = result.query
     scene = next(scene for scene in split.scenes if scene.name == q.scene)

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.masks import nearest
 from flow import BLANK
 
 SAMPLES = 2000  # pixels of a mask that are counted
@@ -47,19 +46,15 @@ def colour_bins(pixels: Tensor) -> Tensor:
 
 
 def object_colours(photo: np.ndarray, mask: np.ndarray) -> Tensor:
-    """(196,), which sums to 1, or to 0 for an empty mask. The mask may be of another size."""
-    if mask.shape != photo.shape[:2]:
-        mask = nearest(mask, *photo.shape[:2])
-    inside = np.flatnonzero(mask)
+    """(2, 196): the histogram of the object as it is, and as it would be if it were mid-grey on
+    average, in sun or shade. Each sums to 1. The mask may be of another size, but not empty.
+    """
+    inside = np.argwhere(mask)  # (n, 2)
     sampled = inside[:: 1 + len(inside) // SAMPLES]
-    pixels = photo[np.unravel_index(sampled, mask.shape)]  # (n, 3)
-    bins = colour_bins(torch.from_numpy(pixels.T)[None] / 255)[0]  # (n, 196)
-    return bins.sum(0) / max(1, len(pixels))
-
-
-def colour_overlap(a: np.ndarray, mask_a: np.ndarray, b: np.ndarray, mask_b: np.ndarray) -> float:
-    """The Bhattacharyya coefficient of the two objects' colours, from 0 to 1."""
-    return float((object_colours(a, mask_a) * object_colours(b, mask_b)).sqrt().sum())
+    rows, columns = ((sampled + 0.5) * photo.shape[:2] / mask.shape).astype(int).T
+    pixels = torch.from_numpy(photo[rows, columns].T) / 255  # (3, n)
+    relit = (pixels * 0.5 / (pixels.mean() + 0.02)).clamp(max=1)
+    return colour_bins(torch.stack([pixels, relit])).mean(1)
 
 
 # For XTrack: hard bins, since a video has too many pixels for soft ones.

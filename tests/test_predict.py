@@ -13,6 +13,7 @@ from common.errors import UserError
 from common.masks import bounding_box, overlap
 from common.runtime import Runtime
 from formats.images import read_ids, write_image
+from formats.overlay import RUNNER_UP
 from inference.match import MatchConfig
 from inference.start import load_matcher
 from predict import Finder, load
@@ -78,6 +79,19 @@ def test_not_visible_is_an_answer():
     )
 
 
+def test_a_rejected_guess_and_a_runner_up_are_drawn_and_written(capsys):
+    photo = np.array(Image.open(PLAIN).convert("RGB"))
+    write_image(Path("two.png"), np.hstack([photo, photo]))
+    flags = "--target", "two.png", "--size", 224, "--no-refine", "--visible-above", 1
+    mask, result = predict("--source", PLAIN, "--mask", MUG, *flags)
+    assert not mask.any() and "not found: 9" in capsys.readouterr().out
+    lefts = sorted([result["box"][0], result["runner_up"]["box"][0]])
+    left = bounding_box(read_ids(MUG) > 0)[0]
+    assert lefts == pytest.approx([left, left + photo.shape[1]], abs=20)
+    assert 0.2 < result["runner_up"]["confidence"] < 0.6
+    assert (np.array(Image.open("out/overlay.png")) == RUNNER_UP).all(2).sum() > 500
+
+
 def write_sample(inputs, i):
     for name, tensor in zip(["source", "mask", "target"], inputs, strict=False):
         pixels = (tensor[i] * 255).round().byte().permute(1, 2, 0).squeeze().numpy()
@@ -139,16 +153,12 @@ def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos
             ious.append(iou(truth, read_ids(path) > 0))
     assert one["ego-exo"]["iou"] == pytest.approx(np.mean(ious)) and np.mean(ious) > 0.4
     assert two["all"]["iou"] == pytest.approx(one["all"]["iou"], abs=1e-4)
-    source = [
-        "--source",
-        scene / "views/ego.jpg",
-        "--mask",
-        scene / "masks/ego.png",
-        "--object",
-        chosen,
-    ]
-    mask, _ = predict(*source, "--target", scene / "views/exo.jpg", *flags, "--visible-above", 0)
-    assert iou(mask, read_ids(path) > 0) > 0.995
+    ids = read_ids(scene / "masks/ego.png")
+    objects = np.unique(ids)[1:].tolist()
+    finder = Finder(load_matcher(MatchConfig(size=224, refine=False), Runtime()))
+    views = scene / "views"
+    answers = finder.find_all(views / "ego.jpg", [ids == i for i in objects], views / "exo.jpg")
+    assert iou(answers[objects.index(chosen)].best_guess, read_ids(path) > 0) > 0.995
 
 
 @pytest.mark.parametrize("flags", ["--split val", "--objects 1", "--cycle-dice 5"])

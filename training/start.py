@@ -42,7 +42,7 @@ class TrainFlags:
     """What to train"""
 
     method: Literal["ccmp", "xtrack"] = flag("ccmp", "which paper; --help follows it")
-    stage: Literal[1, 2, 3] = flag(1, "see above")
+    stage: Literal[1, 2, 3, 4] = flag(1, "see above")
     preset: Literal["small", "tune", "paper"] | None = flag(
         None, "default: paper for a benchmark, tune for stage 2 alone on your scenes, else small"
     )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from common.masks import letterbox, nearest, refit, unletterbox
+from common.masks import letterbox, nearest, pieces, refit, tidy, unletterbox
 
 
 @pytest.mark.parametrize("shape", [(540, 960), (960, 540), (704, 704), (193, 320)])
@@ -24,3 +24,30 @@ def test_a_query_survives_any_shrinking_in_its_place(seed):
     mask = np.zeros((400, 400), bool)
     mask[y, x] = True
     assert np.argwhere(refit(mask, 100, 50)).tolist() == [[y // 4, x // 8]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_are_what_a_flood_fill_finds(seed):
+    rng = np.random.default_rng(seed)
+    mask = rng.random(rng.integers(1, 25, 2)) < rng.random()
+    numbers = pieces(mask)
+    assert np.array_equal(numbers > 0, mask)
+    left = set(map(tuple, np.argwhere(mask)))
+    while left:
+        piece = [left.pop()]
+        for y, x in piece:
+            near = left & {(y + dy, x + dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1)}
+            left -= near
+            piece += near
+        assert set(map(tuple, np.argwhere(numbers == numbers[piece[0]]))) == set(piece)
+
+
+def test_tidy_removes_specks_and_pinholes_but_not_a_handle_or_a_second_part():
+    clean = np.zeros((100, 100), bool)
+    clean[:60, :60] = clean[80:95, 80:95] = True
+    clean[20:35, 20:35] = clean[0, 0] = False
+    dirty = clean.copy()
+    dirty[70:73, 5:8] = True
+    dirty[50:52, 50:52] = False
+    assert np.array_equal(tidy(dirty), clean)
+    assert tidy(np.eye(3, dtype=bool)).sum() == 3 and not tidy(clean & False).any()

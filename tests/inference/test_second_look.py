@@ -1,79 +1,114 @@
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 
-from common.masks import box_of, jaccard
+from common.masks import jaccard, pieces
 from common.runtime import Runtime
 from formats.folders import read_folders
-from inference.match import Guess, MatchConfig
-from inference.second_look import PIECES, places, resemblance
-from inference.sharpen import put_back
+from inference.candidates import all_candidates
+from inference.match import MatchConfig
+from inference.second_look import SecondLookMatcher
 from inference.start import load_matcher
 from model import Prediction
-from small.colour import colour_overlap
 from ttt import TTTConfig
 
 
+@pytest.fixture(scope="module")
+def matcher():
+    return load_matcher(MatchConfig(refine=False, size=336), Runtime())
+
+
+@pytest.fixture(scope="module")
+def scene(photos):
+    """Both photos, and both masks of the first two objects, which are look-alikes."""
+    scene = read_folders(photos).scenes[0]
+    tracks = [t for t in scene.tracks.values() if t["ego"].shows(0) and t["exo"].shows(0)][:2]
+    views = [scene.views[view](0) for view in ("ego", "exo")]
+    return *views, *([t[view].mask(0) for t in tracks] for view in ("ego", "exo"))
+
+
 @pytest.mark.parametrize("seed", range(10))
-def test_places_are_the_whole_answer_and_its_strongest_pieces(seed):
-    rng, logits, pieces = np.random.default_rng(seed), torch.full((168, 224), -9.0), []
-    for strength, cell in enumerate(rng.permutation(12)[: seed % 6], start=1):
-        mask, (y, x) = np.zeros(logits.shape, bool), np.multiply(divmod(cell, 4), 56)
-        mask[y : y + 7 * rng.integers(1, 7), x : x + 7 * rng.integers(1, 7)] = True
-        logits[mask] = strength
-        pieces.append(mask)
-    whole, *found = places(logits)
-    assert np.array_equal(whole, box_of(logits.numpy() > 0))
-    assert np.allclose(found, [box_of(m) for m in pieces[-PIECES:]] if pieces[1:] else [])
+def test_candidates_are_the_whole_answer_and_each_of_its_pieces(seed):
+    rng, heat, blocks = np.random.default_rng(seed), torch.full((48, 64), -9.0), []
+    for strength, cell in enumerate(rng.permutation(12)[: 1 + seed % 5], start=1):
+        block, (y, x) = np.zeros(heat.shape, bool), np.multiply(divmod(cell, 4), 16)
+        block[y : y + rng.integers(6, 10), x : x + rng.integers(6, 10)] = True
+        heat[block] = strength
+        blocks.append(block)
+    found = all_candidates(heat.expand(2, 2, -1, -1), None, heat.shape)  # two queries alike
+    expected = [heat.numpy() > 0, *blocks[::-1]] if blocks[1:] else blocks
+    assert np.array_equal([candidate.mask for candidate in found], expected)
+    assert all(candidate.proposers == {0, 1} for candidate in found)
+
+
+@pytest.mark.parametrize("rough", [False, True])
+def test_an_object_is_found_by_a_dark_blue_camera(matcher, scene, rough):
+    ego, exo, asked, truths = scene
+    dark = (ego * (0.2, 0.35, 0.5)).astype(np.uint8)
+    [match] = matcher(matcher.picture(dark), asked[:1], matcher.picture(exo), rough=rough)
+    assert matcher.believes(match) and jaccard(match.mask, truths[0]) > 0.6
+
+
+def test_an_empty_query_is_absent_and_does_not_disturb_the_others(matcher, scene):
+    ego, exo, asked, _ = scene
+    source, target = matcher.picture(ego), matcher.picture(exo)
+    empty, other = matcher(source, [asked[0] & False, asked[0]], target)
+    assert empty.confidence == 0 and not empty.mask.any()
+    assert other.confidence == matcher(source, asked[:1], target)[0].confidence
+
+
+def test_a_missing_object_is_not_taken_for_its_look_alike(matcher, scene):
+    ego, exo, asked, truths = scene
+    rows, columns = np.nonzero(truths[0])
+    without = exo.copy()
+    box = np.s_[rows.min() - 2 : rows.max() + 3, columns.min() - 2 : columns.max() + 3]
+    without[box] = np.median(exo[box][0], axis=0)
+    gone, other = matcher(matcher.picture(ego), asked, matcher.picture(without))
+    assert not matcher.believes(gone)
+    assert matcher.believes(other) and jaccard(other.mask, truths[1]) > 0.3
+
+
+def test_of_two_copies_side_by_side_one_is_chosen_and_two_queries_share_them_out(scene):
+    ego, _, asked, _ = scene
+    matcher = load_matcher(MatchConfig(size=224), Runtime())
+    mask, nothing = asked[0], np.zeros_like(asked[0])
+    copies = [np.hstack([mask, nothing]), np.hstack([nothing, mask])]
+    both = matcher.picture(np.hstack([ego, ego]))
+    [match] = matcher(matcher.picture(ego), [mask], both)
+    assert max(jaccard(match.mask, copy) for copy in copies) > 0.8
+    assert len(np.unique(pieces(match.mask))) == 2
+    matches = matcher(both, copies, matcher.picture(ego))
+    assert sorted(map(matcher.believes, matches)) == [False, True]
+
+
+def test_a_tiny_object_is_found_with_the_pixels_that_a_large_photo_has(scene):
+    ego, exo, asked, truths = scene
+    matcher = load_matcher(MatchConfig(refine=False), Runtime())
+    margins = [(400, 400), (600, 600)]
+    far = matcher.picture(np.pad(exo, [*margins, (0, 0)], mode="edge"))
+    [match] = matcher(matcher.picture(ego), asked[:1], far)
+    truth = np.pad(truths[0], margins)
+    assert truth.mean() < 0.002 and jaccard(match.mask, truth) > 0.6
+    assert far.finer.view.image.numel() > 2 * far.view.image.numel()
+
+
+def test_a_checkpoint_of_the_last_release_gets_the_shipped_judge(matcher):
+    released = ROOT / "tests/released"
+    cfg = MatchConfig(released / "ccmp.safetensors", refine=False, backbone=str(released / "dino"))
+    old = load_matcher(cfg, Runtime())
+    assert isinstance(old, SecondLookMatcher) and old.judge == matcher.judge
+    photo = old.picture(np.random.default_rng(0).integers(0, 255, (60, 80, 3), np.uint8))
+    assert old(photo, [np.eye(60, 80, dtype=bool)], photo)[0].mask.shape == (60, 80)
 
 
 @torch.no_grad()
-def test_of_two_objects_that_light_up_the_second_look_keeps_the_right_one(photos):
-    matcher, scene = (
-        load_matcher(MatchConfig(refine=False), Runtime()),
-        read_folders(photos).scenes[0],
-    )
-    source, target = (matcher.picture(scene.views[view](0)) for view in ("ego", "exo"))
-    tracks = [t for t in scene.tracks.values() if t["ego"].shows(0) and t["exo"].shows(0)][:2]
-
-    def sure_of(mask):
-        return torch.from_numpy(mask) * 20.0 - 10
-
-    for right, wrong in (tracks, tracks[::-1]):
-        asked, truth, other = right["ego"].mask(0), right["exo"].mask(0), wrong["exo"].mask(0)
-        likeness = [resemblance(source, asked, target, sure_of(m)) for m in (truth, other)]
-        first = Guess(sure_of(truth | other), 0.0)
-        guess = matcher.look_again(source, asked, target, first, rough=False)
-        found = put_back(guess.logits, guess.crop, truth.shape)
-        assert likeness[0] > likeness[1] and jaccard(found, truth) > 0.7
-
-
-@torch.no_grad()
-def test_a_sure_match_survives_another_white_balance(photos):
-    matcher, scene = (
-        load_matcher(MatchConfig(refine=False), Runtime()),
-        read_folders(photos).scenes[0],
-    )
-    photo = scene.views["ego"](0)
-    shown = (t["ego"].mask(0) for t in scene.tracks.values() if t["ego"].shows(0))
-    asked, blue = max(shown, key=np.sum), (photo * (0.25, 0.5, 1)).astype(np.uint8)
-    [match] = matcher(matcher.picture(photo), [asked], matcher.picture(blue))
-    assert colour_overlap(photo, asked, blue, asked) < 0.3
-    assert matcher.believes(match) and jaccard(match.mask, asked) > 0.7
-
-
-@torch.no_grad()
-def test_an_adapted_answer_is_kept_only_if_it_comes_home(photos, monkeypatch):
-    cfg, scene = MatchConfig(refine=False), read_folders(photos).scenes[0]
-    plain = load_matcher(cfg, Runtime())
-    source, target = (plain.picture(scene.views[view](0)) for view in ("ego", "exo"))
-    tracks = [t for t in scene.tracks.values() if t["ego"].shows(0) and t["exo"].shows(0)][:2]
-    asked = [tracks[0]["ego"].mask(0)]
-    [unadapted] = plain(source, asked, target)
-    for track, kept in zip(tracks, (True, False), strict=True):
-        logits = plain.query(track["exo"].mask(0), target.view) * 20 - 10
-        doubtful = Prediction(logits, torch.tensor([-99.0]))  # its confidence tells it apart
-        monkeypatch.setattr("inference.match.predict_with_ttt", lambda *_, answer=doubtful: answer)
-        [match] = plain(source, asked, target, TTTConfig())
-        assert match.confidence == pytest.approx(0 if kept else unadapted.confidence, abs=1e-6)
-    assert unadapted.confidence > 0.5
+def test_an_adapted_answer_is_kept_only_if_its_cycle_closes(matcher, scene, monkeypatch):
+    ego, exo, asked, truths = scene
+    source, target = matcher.picture(ego), matcher.picture(exo)
+    [unadapted] = matcher(source, asked[:1], target)
+    for truth, kept in zip(truths, (True, False), strict=True):
+        adapted = Prediction(matcher.query(truth, target.view) * 20 - 10, torch.zeros(1))
+        monkeypatch.setattr("inference.match.predict_with_ttt", lambda *_, answer=adapted: answer)
+        [match] = matcher(source, asked[:1], target, TTTConfig())
+        assert (match.confidence != unadapted.confidence) == kept

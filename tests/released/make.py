@@ -34,9 +34,10 @@ def randomised(model):
 def write_models():
     from checkpoint import new_ccmp, save_ccmp
     from config import SMALL_XTRACK, ModelConfig, XTrackConfig
-    from dit import DiTConfig
     from flags import override
     from xtrack_checkpoint import new_xtrack, save_xtrack
+
+    from dit import DiTConfig
 
     sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "mlp_ratio": 1}
     config = transformers.Dinov2Config(**sizes, image_size=28)
@@ -55,8 +56,9 @@ def write_outputs():
     from checkpoint import load_ccmp
     from config import SHIPPED_CCMP, SHIPPED_XTRACK, SamplerConfig
     from diptych import make_prompt
-    from formats.folders import read_folders
     from xtrack_checkpoint import load_xtrack
+
+    from formats.folders import read_folders
 
     scene = read_folders(Path("scenes")).scenes[0]
     ego, exo = (scene.views[view](0) for view in ("ego", "exo"))
@@ -106,8 +108,9 @@ def write_runs():
 
 
 def write_labels():
-    from formats.images import read_ids, write_ids
     from splits import read_split
+
+    from formats.images import read_ids, write_ids
 
     shutil.copytree("scenes/scene-2-0000", "sparse/scene-2-0000")
     for path in Path("sparse").glob("*/masks/*/*.png"):

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from flow import BLANK
-from small.colour import colour_cue, colour_overlap
+from small.colour import colour_cue, object_colours
 
 
 def test_the_colour_cue_marks_both_of_the_crops_colours_even_in_shade_and_nothing_without_a_crop():
@@ -19,9 +19,13 @@ def test_the_colour_cue_marks_both_of_the_crops_colours_even_in_shade_and_nothin
     assert sorted(half[:2].tolist() for half in halves) == [[False, True], [True, False]]
 
 
-def test_colours_overlap_for_the_same_object_in_shade_and_not_for_another():
-    photo, mask = np.zeros((40, 40, 3), np.uint8), np.zeros((40, 40), bool)
-    photo[:20], photo[20:], mask[:20] = (220, 40, 40), (40, 40, 220), True
-    assert colour_overlap(photo, mask, (photo * 0.9).astype(np.uint8), mask[::2, ::2]) > 0.95
-    assert colour_overlap(photo, mask, photo, ~mask) < 0.05
-    assert colour_overlap(photo, mask, photo, mask & False) == 0
+def test_relit_colours_are_the_same_in_shade_and_differ_for_another_object():
+    photo, top = np.zeros((40, 40, 3), np.uint8), np.zeros((40, 40), bool)
+    photo[:20], photo[20:], top[:20] = (220, 40, 40), (40, 40, 220), True
+
+    def overlaps(other, mask):
+        return (object_colours(photo, top) * object_colours(other, mask)).sqrt().sum(1)
+
+    as_seen, relit = overlaps(photo // 3, top[::2, ::2])
+    assert as_seen < 0.7 and relit > 0.95
+    assert overlaps(photo, ~top).max() < 0.05
