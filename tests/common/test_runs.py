@@ -55,7 +55,7 @@ def test_only_overwrite_replaces_a_run_and_nothing_replaces_a_users_file():
         (["--stpes", 3], "did you mean --steps"),
         (["--steps", 0], "at least 1"),
         (["--lr", "nan"], "at least 0"),
-        (["--stage", 4], "invalid choice"),
+        (["--stage", 5], "invalid choice"),
     ],
 )
 def test_bad_flags_are_named(flags, cause):
