@@ -26,6 +26,11 @@ def floor(top: Tensor) -> float:
     return min(float(top) - 3, FAINT)
 
 
+def lifted(heat: Tensor, top: Tensor) -> Tensor:
+    """The logits, raised if need be until `top` is 1, so that a faint peak still gives a mask."""
+    return heat - min(0, top.item() - 1)
+
+
 def search_box(heats: Tensor) -> np.ndarray:
     """The box that holds every peak that counts. heats: logits (Q, h, w)."""
     warm = [(heat > floor(heat.max())).numpy() for heat in heats]
@@ -42,14 +47,14 @@ def piece_at(logits: Tensor, cell: tuple[int, int]) -> Tensor:
 def outline_all(heat: Tensor, outliner: Outliner | None) -> Region:
     """The whole answer as one thing, since something may hide an object's middle."""
     if not outliner:
-        return Region(heat - min(0, heat.max().item() - 1))
+        return Region(lifted(heat, heat.max()))
     belief = relative(heat)
     return outliner.outlines([belief], box=likely_box(belief))[0]
 
 
 def outline_peak(heat: Tensor, cell: tuple[int, int], outliner: Outliner | None) -> list[Region]:
     """The largest thing at a peak, and then the smallest: a cap, say, as well as its wearer."""
-    core = piece_at(heat - min(0, heat[cell].item() - 1), cell)
+    core = piece_at(lifted(heat, heat[cell]), cell)
     if not outliner:
         return [Region(core)]
     # SAM can tell where one thing ends, so the piece that guides it may be generous.

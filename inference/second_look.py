@@ -184,9 +184,8 @@ class SecondLookMatcher(Matcher):
                 return [Match(mask, 1 / (1 + math.exp(-log_odds)))]
 
         search = self.search(source, masks, target, firsts, rough)
-        apart = ~nested(
-            shared_pixels(masks)
-        )  # (Q, Q); a user may ask for a thing and for a part of it
+        # A user may ask for a thing and for a part of it.
+        apart = ~nested(shared_pixels(masks))  # (Q, Q)
         scores = torch.full((len(masks), len(search.candidates)), -math.inf)  # (Q, C)
         for pair, evidence in search.evidence.items():
             scores[pair] = score(self.judge.close, evidence)
