@@ -296,9 +296,11 @@ def sum_over_ranks(values: dict[str, Tensor], runtime: Runtime) -> dict[str, flo
     return dict(zip(values, np.sum(by_rank, axis=0).tolist(), strict=True))
 
 
-def train(stage: Stage, cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, out: Path) -> None:
+def train(
+    stage: Stage, cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, out: Path, seen: dict
+) -> None:
     state = TrainingState(stage.objective, stage.optimizers, cfg.ema)
-    monitor = Monitor(out, state, stage.validation, speed, runtime)
+    monitor = Monitor(out, state, stage.validation, speed, runtime, seen)
     monitor.resume()
     if speed.compile:
         for block in stage.blocks:
@@ -426,7 +428,7 @@ def main() -> None:
             if data.skipped and runtime.is_main:
                 write_json(out / "skipped.json", data.skipped)
                 print(f"{out / 'skipped.json'} lists the {len(data.skipped)} skipped scenes")
-            train(stage, cfg, override(SpeedConfig(), chosen), runtime, out)
+            train(stage, cfg, override(SpeedConfig(), chosen), runtime, out, data.seen(origin))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ from safetensors.torch import load_file
 import train
 from common.errors import UserError
 from common.files import write_json
+from formats.folders import read_folders
 from train import TrainConfig
 from training import checkpoint
-from training.checkpoint import SHIPPED_CCMP, read_tensors
+from training.checkpoint import SHIPPED_CCMP, read_tensors, seen_by
 from training.validate import PairValidation
 
 
@@ -195,3 +197,16 @@ def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(pho
     changed = {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
     assert "mask_head" in changed and "visibility_head" not in changed
     assert "no visibility loss" in capsys.readouterr().out
+
+
+def test_a_checkpoint_knows_the_scenes_of_all_its_stages_wherever_they_move(tiny, photos, videos):
+    one, two = ([*tiny, "--steps", 1, "--val-data", photos / f"scene-0-000{i}"] for i in (0, 1))
+    run("train", *one, "--out", "one")
+    run("train", *two, "--stage", 2, "--checkpoint", "one", "--out", "two")
+    moved = read_folders(shutil.copytree(photos, Path("moved"))).scenes
+    names = [scene.name for scene in moved]
+    assert seen_by(Path("one"), moved) == (names, names[:1])
+    assert seen_by(Path("two"), moved) == (names, names[:2])
+    namesakes = read_folders(videos).scenes
+    namesakes = [replace(scene, name=name) for scene, name in zip(namesakes, names, strict=False)]
+    assert seen_by(Path("two"), namesakes) == seen_by(SHIPPED_CCMP, moved) == ([], [])

@@ -2,16 +2,18 @@
 
 A checkpoint is one safetensors file. Its metadata holds its kind, a format version and the model's
 settings, so that loading needs no flags. A setting that a file lacks takes its default, so a new
-one must default to the old behaviour.
+one must default to the old behaviour. The metadata may also say which scenes the model has seen.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from common.flags import Config, override
 from common.masks import round_up
 from dit import PATCH, DiT, DiTConfig, LoRA, add_lora, fresh_dit
 from flow import XTrack
+from formats.record import Scene
 from model import CCMP
 from pretrained.convnext import ConvNeXt, ConvNeXtConfig
 from pretrained.dino import DINOV3_CONVNEXT, convnext_from, load_dino, load_vit, vit_from_meta
@@ -90,6 +93,61 @@ def changed(held: Config, changes: dict[str, Any], fixed: Iterable[str], path: o
 def same_weights(ours: Tensor, theirs: Tensor) -> bool:
     """The tolerance lets a copy in half precision through."""
     return ours.shape == theirs.shape and torch.allclose(ours.float(), theirs, 1e-2, 1e-4)
+
+
+# The scenes that a checkpoint has seen, in its own stage or in one before.
+
+
+class Seen(NamedTuple):
+    """Names of scenes."""
+
+    trained: list[str]  # the weights were fitted to these
+    chose: list[str]  # the checkpoint was chosen for its score on these
+
+
+def scene_key(scene: Scene) -> str:
+    """It survives a move. Users' scene names recur between folders, so their pictures stand in."""
+    if scene.is_benchmark:
+        return hashlib.sha256(scene.recording.encode()).hexdigest()[:12]
+    pictures = sorted(view(0).tobytes() for view in scene.views.values())
+    return hashlib.sha256(b"".join(pictures)).hexdigest()[:12]
+
+
+def recorded_keys(path: Path | None) -> dict[str, list[str]]:
+    """By the fields of Seen. Empty for a file that does not say, such as the authors'."""
+    if path is None:
+        return {}
+    try:
+        with safe_open(checkpoint_file(path), "pt") as file:
+            header = file.metadata() or {}
+    except SafetensorError:
+        return {}
+    return json.loads(header.get("crossview", "{}")).get("seen", {})
+
+
+def keys_to_record(
+    origin: Path | None, trained: Iterable[Scene], chose: Iterable[Scene]
+) -> dict[str, list[str]]:
+    """The metadata's "seen": these scenes, and those of the checkpoint that the run began with."""
+    earlier = recorded_keys(origin)
+    return {
+        role: sorted({*earlier.get(role, []), *map(scene_key, scenes)})
+        for role, scenes in [("trained", trained), ("chose", chose)]
+    }
+
+
+def seen_by(path: Path, scenes: Iterable[Scene]) -> Seen:
+    """Which of these scenes trained or chose a checkpoint. None did, if it has no record."""
+    recorded = recorded_keys(path)
+    if not recorded:
+        return Seen([], [])
+    keys = {scene.name: scene_key(scene) for scene in scenes}
+
+    def names(role: str) -> list[str]:
+        known = set(recorded[role])
+        return [name for name, key in keys.items() if key in known]
+
+    return Seen(names("trained"), names("chose"))
 
 
 # CCMP.

@@ -38,6 +38,7 @@ class Monitor:
     validation: Validation
     speed: SpeedConfig
     runtime: Runtime
+    seen: dict[str, list[str]]  # the scenes behind the model: see checkpoint.keys_to_record
     saved_at: float = field(default_factory=time.monotonic)
 
     def resume(self) -> None:
@@ -69,7 +70,8 @@ class Monitor:
             if is_best:
                 state.best = score
             if is_best and self.runtime.is_main:
-                save_model(self.out / "model.safetensors", model, half, step=state.step, **scores)
+                facts = {"step": state.step, "seen": self.seen, **scores}
+                save_model(self.out / "model.safetensors", model, half, **facts)
         self.log(**scores)
         if self.runtime.is_main:
             figures = ", ".join(f"{key} {value:.3f}" for key, value in scores.items())

@@ -26,6 +26,7 @@ from training.checkpoint import (
     SHIPPED_XTRACK,
     XTRACK_STRUCTURE,
     checkpoint_file,
+    keys_to_record,
     load_ccmp,
     load_xtrack,
     new_ccmp,
@@ -241,6 +242,11 @@ class TrainingData(NamedTuple):
     def skipped(self) -> dict[str, str]:
         splits = self.training + self.validation
         return {name: why for split in splits for name, why in split.skipped.items()}
+
+    def seen(self, origin: Origin) -> dict[str, list[str]]:
+        trained = [scene for split in self.training for scene in split.scenes]
+        chose = [scene for split in self.validation for scene in split.scenes]
+        return keys_to_record(origin.path, trained, chose)
 
     def __str__(self) -> str:
         training = ", ".join(map(describe, self.training))
