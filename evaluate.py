@@ -22,7 +22,7 @@ from typing import Literal
 import numpy as np
 
 from common.errors import UserError, run_script
-from common.files import fingerprint, remove, write_json
+from common.files import fingerprint, remove
 from common.flags import Overrides, flag, override, parse, peek
 from common.masks import refit
 from common.runs import OutputConfig, open_run
@@ -49,10 +49,10 @@ from scoring.outputs import (
     write_masklet,
     write_scores,
     write_submission,
+    write_track_scores,
 )
 from scoring.photos import Masks, Result, answer_shape, instants, judge
 from scoring.progress import Jobs, work_through
-from scoring.report import draw_track_report
 from scoring.videos import (
     Outcome,
     Task,
@@ -61,10 +61,9 @@ from scoring.videos import (
     sample_frames,
     score_masklet,
     summarise_tracks,
-    track_table,
 )
 
-OUTPUTS = ["metrics.json", "report.png", "submission.json", "masks", "progress"]
+OUTPUTS = ["metrics.json", "scores", "report.png", "submission.json", "masks", "progress"]
 
 
 @dataclass(frozen=True)
@@ -224,9 +223,7 @@ def evaluate_videos(
         outcomes = [Outcome.from_json(row) for row in rows]
         expected = sum(len(tasks_of(split, scene)) for scene in split.scenes + split.unread)
         summary = summarise_tracks(split, outcomes, methods, expected, flags.sequence)
-        write_json(out / "metrics.json", summary)
-        draw_track_report(out / "report.png", summary)
-        print(track_table(summary))
+        write_track_scores(out, split, outcomes, summary)
 
 
 def tasks_of(split: Split, scene: Scene, objects: int | None = None) -> list[Task]:

@@ -42,7 +42,7 @@ def asked_elsewhere(scene: Scene, source: str, strangers: Iterator[Scene]) -> Sc
         return replace(track, visible=no_frames, known=track.visible)
 
     tracks = with_tracks(scene, absent_from_targets).tracks
-    return Scene(f"{scene.name}, from {source} elsewhere", views, tracks)
+    return Scene(f"{scene.name}, from {source} elsewhere", views, tracks, cut_from=scene.recording)
 
 
 def with_strangers(split: Split) -> Split:

@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -13,9 +14,10 @@ from formats import rle, submission
 from formats.footage import Masklet
 from formats.images import write_image
 from formats.record import Split
-from scoring.photos import Result, direction_of, instants, judge, summarise, table
-from scoring.report import draw_report
-from scoring.videos import Task
+from scoring.paired import write_rows
+from scoring.photos import Result, direction_of, instants, judge, query_row, summarise, table
+from scoring.report import draw_report, draw_track_report
+from scoring.videos import Outcome, Task, track_row, track_table
 
 
 def write_answers(folder: Path, results: list[Result]) -> None:
@@ -65,9 +67,24 @@ def write_scores(
     """above: the confidence beyond which an answer says "visible"."""
     summary = summarise(split, results, above)
     write_json(out / "metrics.json", summary)
+    scenes = {scene.name: scene for scene in split.scenes + split.unread}
+    labelled = [result for result in results if result.visible is not None]
+    write_rows(out, "photos", [query_row(scenes[r.query.scene], r, above) for r in labelled])
     draw_report(out / "report.png", split, summary, results, pictures)
     print(table(summary))
     print(f"wrote {out / 'metrics.json'} and {out / 'report.png'}")
+
+
+def write_track_scores(
+    out: Path, split: Split, outcomes: list[Outcome], summary: dict[str, Any]
+) -> None:
+    write_json(out / "metrics.json", summary)
+    scenes = {scene.name: scene for scene in split.scenes}
+    for method in summary["methods"]:
+        own = [outcome for outcome in outcomes if outcome.method == method]
+        write_rows(out, method, [track_row(scenes[o.task.scene], o) for o in own])
+    draw_track_report(out / "report.png", summary)
+    print(track_table(summary))
 
 
 def score_submission(
@@ -79,7 +96,7 @@ def score_submission(
     scenes = split.scenes + split.unread  # no video is needed here
     ways = submission.check(content, scenes)
     settings = {"score": fingerprint(path), "visible_above": above}
-    outputs = ["metrics.json", "report.png"]
+    outputs = ["metrics.json", "scores", "report.png"]
     with open_run(output, "evaluate-score", settings, outputs, [path, truth]) as out:
         results = []
         for scene in tqdm(scenes, unit="take", disable=None):

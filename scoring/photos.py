@@ -92,6 +92,36 @@ def judge(scene: Scene, q: Query, masks: Masks, answer: rle.RLE, confidence: flo
     return Result(q, answer, confidence, True, score)
 
 
+def question(scene: Scene, name: str, source: str, target: str, frame: int) -> dict[str, Any]:
+    """The first columns of a row of scores."""
+    return {
+        "recording": scene.recording,
+        "scene": scene.name,
+        "object": name,
+        "source": source,
+        "target": target,
+        "direction": direction(source, target),
+        "frame": frame,
+    }
+
+
+def query_row(scene: Scene, result: Result, above: float) -> dict[str, Any]:
+    """One labelled query's share of the figures. Each column's mean is the figure of its name."""
+    q = result.query
+    score = result.score
+    found = result.confidence > above
+    return {
+        **question(scene, q.object, q.source, q.target, q.frame),
+        "area": f"{score.area:.6g}" if score else 0,
+        "iou": score.iou if score else None,
+        "delivered_iou": (score.iou if found else 0.0) if score else None,
+        "le": score.le if score else None,
+        "ca": score.ca if score else None,
+        "visible_recall": int(found) if score else None,
+        "absent_recall": None if score else int(not found),
+    }
+
+
 def size_of(score: Score) -> str:
     thousandths = int(score.area * 1000)
     return SIZES[min(thousandths, len(SIZES) - 1)]

@@ -10,7 +10,7 @@ from formats.footage import Masklet
 from formats.record import Scene, Split, Track, direction
 from formats.submission import DIRECTIONS
 from scoring import metrics
-from scoring.photos import at_scoring_size, completeness, mean, number, skipped_lines
+from scoring.photos import at_scoring_size, completeness, mean, number, question, skipped_lines
 
 MAX_FRAMES = 600  # of a video, in the paper's protocol
 THRESHOLDS = (0.1, 0.3, 0.5, 0.7)  # the p of R@p
@@ -169,6 +169,19 @@ def figures(tracks: list[list[FrameScore]], sequence: int, knows_absence: bool) 
         "recall": recalls,
         "mean_recall": mean([r for r in recalls.values() if r is not None]),
         "tracks": len(tracks),
+    }
+
+
+def track_row(scene: Scene, outcome: Outcome) -> dict[str, Any]:
+    """One track's share of the figures. Each column's mean is the figure of its name."""
+    task = outcome.task
+    in_target = figures([outcome.target], sequence=1, knows_absence=False)
+    area = mean([score.area for score in outcome.target or outcome.query]) or 0
+    return {
+        **question(scene, task.object, task.source, task.target or task.source, task.frame),
+        "area": f"{area:.6g}",
+        **{name: in_target[name] for name in ("j", "f", "jf", "jf_visible", "iou", "ca", "le")},
+        "query_view_jf": mean_over_tracks([outcome.query], "jf"),
     }
 
 
