@@ -6,7 +6,8 @@ from torch import Tensor
 
 # Without AMX, PyTorch's fused CPU kernel multiplies bfloat16 at the speed of float32. Two plain
 # products are then two to three times as fast, so long as their matrix stays in the cache.
-FUSED_IS_SLOW = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+CPU = torch.cpu.get_capabilities()
+FUSED_IS_SLOW = CPU.get("avx512_bf16", False) and not CPU.get("amx_tile", False)
 TILE = 2**23  # entries of the matrix that exist at once
 
 

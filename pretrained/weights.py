@@ -17,6 +17,14 @@ from common.files import read_json
 State = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
 
+# The hub's commits, so that a later upload cannot change a result. Any other model is its newest.
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
+    "facebook/sam2.1-hiera-tiny": "de431c4043854a71d8101e17995dfe596bf101a5",
+    "facebook/sam2.1-hiera-large": "665f8e2ad61cf5f53d65644ff27c8ee525124610",
+}
+
 
 def locate(name: str) -> Path:
     """A local file or folder as it is; a hub model's folder, downloaded on first use."""
@@ -37,13 +45,14 @@ def fetch(name: str, file: str, optional: bool = False) -> Path:
         )
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(name, file)  # no network once the answer is here
+    revision = REVISIONS.get(name)
+    cached = hub.try_to_load_from_cache(name, file, revision=revision)  # needs no network
     if isinstance(cached, str):
         return Path(cached)
     if cached:  # the cache remembers that the model has no such file
         return Path(name, file)
     try:
-        return Path(hub.hf_hub_download(name, file))
+        return Path(hub.hf_hub_download(name, file, revision=revision))
     except hub.errors.RemoteEntryNotFoundError:
         if optional:
             return Path(name, file)
