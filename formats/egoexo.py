@@ -7,6 +7,7 @@ takes/<take_name>/frame_aligned_videos/[downscaled/448/]<camera>.mp4
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -21,6 +22,9 @@ from formats.images import read_benchmark_photo, write_image
 from formats.record import Scene, Split, is_ego
 from formats.video import Video, open_video
 
+LABELLED_EVERY = 30  # frames, which is one second
+READ_ERROR = -1  # in place of a video's length: the disk or the network failed, not the file
+
 
 def relations_files(root: Path) -> dict[str, Path]:
     """By split."""
@@ -30,11 +34,12 @@ def relations_files(root: Path) -> dict[str, Path]:
 
 def listed_takes(splits: Path, split: str) -> list[str]:
     lists = read_json(splits)
-    if not isinstance(lists, dict) or not isinstance(lists.get(split), list):
+    uids = lists.get(split) if isinstance(lists, dict) else None
+    if not isinstance(uids, list) or not all(isinstance(uid, str) for uid in uids):
         raise UserError(
-            f'{splits} has no "{split}" list; give --splits the benchmark\'s split.json'
+            f'{splits} has no "{split}" list of takes; give --splits the benchmark\'s split.json'
         )
-    return list(dict.fromkeys(lists[split]))
+    return list(dict.fromkeys(uids))
 
 
 def scene_of(uid: str, take: Take, views: dict | None = None) -> Scene:
@@ -42,11 +47,11 @@ def scene_of(uid: str, take: Take, views: dict | None = None) -> Scene:
 
 
 def last_frames(take: Take) -> dict[str, int]:
-    """For each camera in use, the last frame that training or evaluation can ask of it."""
+    """For each camera in use, the last frame that has a mask, or 0 if none has."""
     last: dict[str, int] = {}
     for cameras in take.tracks.values():
         for camera, track in cameras.items():
-            last[camera] = max(track.last, last.get(camera, 0))
+            last[camera] = max([last.get(camera, 0), *track.visible[-1:].tolist()])
     return last
 
 
@@ -58,8 +63,14 @@ def video_copies(root: Path, take: Take, camera: str) -> list[Path]:
 
 
 def read_download(root: Path, split: str, splits: Path | None) -> Split:
+    files = relations_files(root)
+    if not files:
+        raise UserError(
+            f"{root} has Ego-Exo4D's videos but no annotations/relations_*.json; run `egoexo -o "
+            "DIR --parts annotations`, without --benchmarks, and give --data the DIR above takes/"
+        )
     takes: dict[str, Take] = {}
-    for name, path in relations_files(root).items():
+    for name, path in files.items():
         # The benchmark's lists need not agree with the dataset's own files about a take's split.
         if splits or name == split:
             takes |= read_takes([path], parse_relations)
@@ -70,8 +81,7 @@ def read_download(root: Path, split: str, splits: Path | None) -> Split:
     for uid, cameras in needs.items():
         for camera in cameras:
             copies[uid, camera] = video_copies(root, takes[uid], camera)
-    paths = list(chain.from_iterable(copies.values()))
-    lengths = dict(zip(paths, video_lengths(paths), strict=True))
+    lengths = video_lengths(list(chain.from_iterable(copies.values())))
 
     result = Split(split, "egoexo", [])
     for uid in uids:
@@ -81,32 +91,74 @@ def read_download(root: Path, split: str, splits: Path | None) -> Split:
         take = takes[uid]
         views = {}
         for camera, last in needs[uid].items():
-            whole = [path for path in copies[uid, camera] if lengths[path] > last]
+            whole = [path for path in copies[uid, camera] if is_whole(lengths[path], last)]
             if whole:
+                take = ending_at(take, camera, lengths[whole[0]])
                 views[camera] = ExtractedFrames(whole[0], take, camera)
             else:
-                fault = "truncated" if copies[uid, camera] else "missing"
+                fault = fault_of([lengths[path] for path in copies[uid, camera]])
                 result.skipped[uid] = f"{fault}: {take.name}/{camera}.mp4"
         result.add(scene_of(uid, take, views))
     return result
 
 
-def video_lengths(paths: list[Path]) -> list[int]:
-    """Frames by each header, or 0 for a file that is cut short. Thousands take minutes, so kept."""
+def is_whole(length: int, last_mask: int) -> bool:
+    """One mask may lie past the video's end. That costs its own frame, and not the take."""
+    return length > max(0, last_mask - LABELLED_EVERY)
 
-    def length(path: Path) -> int:
-        try:
-            with open_video(path) as container:
-                stream = container.streams.video[0]
-                return stream.frames or len(Video(path))
-        except UserError:
-            return 0
 
-    def measure(into: Path) -> None:
+def fault_of(lengths: list[int]) -> str:
+    """Why none of a video's copies will do."""
+    if not lengths:
+        return "missing"
+    return "unreadable" if READ_ERROR in lengths else "truncated"
+
+
+def ending_at(take: Take, camera: str, length: int) -> Take:
+    """Without this camera's "not visible" labels past the end of its video.
+
+    One stays if another camera has a mask at that frame, since the benchmark then scores it.
+    """
+    tracks = {}
+    for name, cameras in take.tracks.items():
+        tracks[name] = dict(cameras)
+        if camera in cameras and cameras[camera].last >= length:
+            known = cameras[camera].known
+            shown = np.concatenate([track.visible for track in cameras.values()])
+            kept = known[(known < length) | np.isin(known, shown)]
+            tracks[name][camera] = replace(cameras[camera], known=kept)
+    return take._replace(tracks=tracks)
+
+
+def video_length(path: Path) -> int:
+    """Frames by its header, 0 if the file is damaged, or READ_ERROR."""
+    try:
+        with open_video(path) as container:
+            return container.streams.video[0].frames or len(Video(path))
+    except OSError:
+        return READ_ERROR
+    except UserError as error:
+        return READ_ERROR if isinstance(error.__context__, OSError) else 0
+
+
+def video_lengths(paths: list[Path]) -> dict[Path, int]:
+    """Thousands take minutes, so they are kept. A failure may pass, so it is tried again."""
+
+    def measure(known: list[int]) -> list[int]:
+        again = [path for path, length in zip(paths, known, strict=True) if length <= 0]
         with ThreadPoolExecutor() as pool:
-            write_json(into, list(pool.map(length, paths)), indent=None)
+            measured = dict(zip(again, pool.map(video_length, again), strict=True))
+        return [measured.get(path, length) for path, length in zip(paths, known, strict=True)]
 
-    return read_json(cached(f"video-lengths/{fingerprint(*paths)}.json", measure))
+    def first_time(into: Path) -> None:
+        write_json(into, measure([0] * len(paths)), indent=None)
+
+    kept = cached(f"video-lengths/{fingerprint(*paths)}.json", first_time)
+    known = read_json(kept)
+    lengths = measure(known)
+    if lengths != known:
+        write_json(kept, lengths, indent=None)
+    return dict(zip(paths, lengths, strict=True))
 
 
 class ExtractedFrames:
@@ -118,6 +170,7 @@ class ExtractedFrames:
 
     def __init__(self, path: Path, take: Take, camera: str) -> None:
         self.video = Video(path)
+        self.is_small_copy = path.parent.name == "448"
         self.tracks = [tracks[camera] for tracks in take.tracks.values() if camera in tracks]
 
     @cached_property
@@ -142,7 +195,12 @@ class ExtractedFrames:
             return self.decode(frame)
         path = self.folder / f"{frame}.jpg"
         if not path.exists():
-            write_image(path, self.decode(frame))
+            pixels = self.decode(frame)
+            try:
+                write_image(path, pixels)
+            except (OSError, UserError):  # Windows cannot replace what another worker is reading
+                if not path.exists():
+                    raise
         return read_stored_frame(self.folder, frame)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from common.errors import Unreadable, UserError
 from common.files import read_json
 from formats import rle
+from formats.annotations import fault, mask_size, text, whole
 from formats.images import read_benchmark_photo
 from formats.record import Scene, Split, Track
 
@@ -26,13 +27,13 @@ def read_handal(root: Path, split: str) -> Split:
             scene = pair_scene(root, number, entry)
             if not scene.tracks:
                 continue  # the lists are empty where the target's mask is
-            photos = [entry[key] for key in IMAGE_KEYS.values()]
+            photos = [text(entry[key], key) for key in IMAGE_KEYS.values()]
             missing = [photo for photo in photos if not (root / photo).exists()]
             if missing:
                 result.skipped[scene.name] = f"missing: {missing[0]}"
             result.add(scene)
     except (KeyError, TypeError) as error:
-        raise UserError(f"{path} is not a HANDAL-X list ({error!r})") from None
+        raise UserError(f"{path} is not a HANDAL-X list ({fault(error)}); get it again") from None
     return result
 
 
@@ -47,14 +48,20 @@ def pair_scene(root: Path, number: int, entry: dict[str, Any]) -> Scene:
         views={role: partial(read_view, root, entry[key]) for role, key in IMAGE_KEYS.items()},
         tracks=tracks,
         layout="handal",
-        scenario=entry["video_name"],
+        scenario=text(entry.get("video_name") or "", "video_name"),
         cut_from=name.partition("/rgb/")[0],  # a recording's photos are in its rgb/ folder
     )
 
 
 def photo_track(annotation: dict[str, Any]) -> Track:
-    mask = annotation["segmentation"]
-    return Track(ONLY_FRAME, ONLY_FRAME, partial(read_mask, mask), tuple(mask["size"]))
+    size = mask_size(annotation["segmentation"]["size"])
+    counts = annotation["segmentation"]["counts"]
+    if isinstance(counts, list):  # COCO's uncompressed form
+        counts = [whole(run, "a run length") for run in counts]
+    else:
+        counts = text(counts, "a mask's counts")
+    mask = {"size": list(size), "counts": counts}
+    return Track(ONLY_FRAME, ONLY_FRAME, partial(read_mask, mask), size)
 
 
 def read_view(root: Path, name: str, frame: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from common.flags import flag
 from formats.folders import read_folders
 from formats.labels import read_manifest, with_labels
 from formats.record import Scene, Split
+from formats.rigs import mark_workshop
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def recognise(root: Path) -> str:
         for pattern in patterns:
             if any(root.glob(pattern)):
                 return kind
-    return "folders"
+    videos = [*root.glob("takes/*/frame_aligned_videos"), *root.glob("*/frame_aligned_videos")]
+    return "download" if videos else "folders"  # its reader says how to get the annotations
 
 
 def read_split(root: Path, split: str, splits: Path | None = None) -> Split:
@@ -69,11 +71,12 @@ def underlying(root: Path) -> str:
     return recognise(data)
 
 
-def usable(split: Split, root: Path) -> Split:
+def to_train_with(root: Path, name: str, splits: Path | None) -> Split:
+    split = read_split(root, name, splits)
     if not split.scenes:
         why = next(iter(split.skipped.values()), "it has no annotations")
         raise UserError(f"{root} has nothing usable in its {split.name} split ({why})")
-    return split
+    return mark_workshop(split, root)
 
 
 def stable_hash(text: str) -> int:
@@ -96,9 +99,9 @@ def hold_out(split: Split) -> tuple[Split, Split]:
 def training_splits(cfg: DataConfig, val_data: tuple[Path, ...]) -> tuple[list[Split], list[Split]]:
     """Nothing here reads a test split."""
     training = []
-    validation = [usable(read_split(root, "val", cfg.splits), root) for root in val_data]
+    validation = [to_train_with(root, "val", cfg.splits) for root in val_data]
     for root in cfg.data:
-        split = usable(read_split(root, "train", cfg.splits), root)
+        split = to_train_with(root, "train", cfg.splits)
         if not val_data:
             val = read_split(root, "val", cfg.splits) if split.has_official_val else None
             if val is None or not val.scenes:
@@ -145,8 +148,21 @@ def read_videos(root: Path, names: Sequence[str], splits: Path | None) -> Split:
     return Split(name, "egoexo", list(scenes.values()), skipped)
 
 
+def small_copies(split: Split) -> dict[str, list[str]]:
+    """By scene, the cameras that are read from Ego-Exo4D's 448-pixel copies, which score lower."""
+    found: dict[str, list[str]] = {}
+    for scene in split.scenes:
+        for camera, view in scene.views.items():
+            if getattr(view, "is_small_copy", False):
+                found.setdefault(scene.name, []).append(camera)
+    return found
+
+
 def describe(split: Split) -> str:
     counts = [f"{len(split.scenes)} scenes"]
+    small = small_copies(split)
+    if small:
+        counts.append(f"{len(small)} of them with 448-pixel copies")
     reasons = Counter(why.partition(":")[0] for why in split.skipped.values())
     counts += [f"{count} skipped as {why}" for why, count in reasons.items()]
     return f"{split.name} ({', '.join(counts)})"
