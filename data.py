@@ -30,6 +30,7 @@ from common.pixels import channels_first, resize, resized_frames
 from common.runtime import Batch
 from flow import Prompt, XTrackConfig, diptych, make_prompt, view_widths
 from formats.record import Scene, Track
+from formats.rigs import objects_may_recur
 
 
 class Group(NamedTuple):
@@ -223,6 +224,8 @@ class Pairs(Examples):
 
 def other_scene(rng: Random, sampler: PairSampler, group: Group) -> tuple[Group, int] | None:
     """A cross-scene negative: a pair from a scene that lacks this group's object."""
+    if objects_may_recur(group.scene):
+        return None
     for _ in range(20):
         other, frame = sampler.draw(rng)
         has_namesake = other.scene.shares_names and group.name in other.scene.tracks
@@ -425,7 +428,7 @@ class Clips(Examples):
         return self.samplers[rng.integers(len(self.samplers))].draw(rng)
 
     def choose_frames(self, rng: Random, group: Group, first: int) -> list[int]:
-        """`first`, then frames that run forwards or backwards, as at inference.
+        """`first`, then consecutive frames that run forwards or backwards, as at inference.
 
         Where the labels end, the last labelled frame repeats.
         """

@@ -22,9 +22,10 @@ from common.affine import (
 )
 from common.flags import flag
 from common.light import another_camera, balance
-from common.masks import bounding_box, nearest
-from data import Group, PairConfig, Pairs, PairSampler
+from common.masks import bounding_box, box_of, nearest
+from data import Group, PairConfig, Pairs, PairSampler, read_shot
 from formats.record import Scene
+from formats.rigs import may_share_objects, objects_may_recur
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,26 @@ class SmallPairs(Pairs):
     ) -> tuple[Pictures, Pictures]:
         if group.kind == "synthetic" or rng.random() < self.cfg.synthetic:
             shot, scene = sizeable_shot(rng, shown)
-            props = [sizeable_shot(rng, shown, avoid=scene)[0] for _ in range(2)]
+            props = [self.prop(rng, shown, scene) for _ in range(2)]
             source, target = synthesise(rng, shot, props, self.size, present)
+        elif not present and group.kind != "hidden" and objects_may_recur(group.scene):
+            # A stranger could show the object. The rest of the scene's own target cannot.
+            source = self.augment(rng, read_shot(group, group.source, frame))
+            instant = int(rng.choice(group.track(group.target).visible))
+            target = self.augment(rng, look_away(read_shot(group, group.target, instant)))
         else:
             source, target = super().read_pair(rng, shown, group, frame, present)
         if rng.random() < self.cfg.cameras:  # balanced afterwards, as photos are at test time
             source = source._replace(photo=balance(another_camera(rng, source.photo)))
             target = target._replace(photo=balance(another_camera(rng, target.photo)))
         return source, target
+
+    def prop(self, rng: Random, shown: PairSampler, scene: Scene) -> Shot:
+        """An object of another scene, recoloured if its photo could show this scene's objects."""
+        shot, its_scene = sizeable_shot(rng, shown, avoid=scene)
+        if may_share_objects(scene, its_scene) or not self.cfg.strangers:
+            return look_alike(rng, shot)
+        return shot
 
     def augment(self, rng: Random, shot: Shot) -> Pictures:
         if self.cfg.augment == "warp":
@@ -83,10 +96,24 @@ def sizeable_shot(
         if group.scene is not avoid and np.count_nonzero(mask) / mask.size > 0.03 * rng.random():
             break
     photo = group.scene.views[group.source](frame)
-    shot = Shot(photo, nearest(mask, *photo.shape[:2]))
-    if group.scene is avoid:  # the only scene: its own colours would put a second copy in view
-        shot = look_alike(rng, shot)
-    return shot, group.scene
+    return Shot(photo, nearest(mask, *photo.shape[:2])), group.scene
+
+
+def look_away(shot: Shot) -> Shot:
+    """The largest crop of the photo's own shape that leaves the object out.
+
+    If the object leaves no room for one, the shot stays as it is, and so does its mask.
+    """
+    top_left, bottom_right = box_of(shot.mask)  # each (x, y), as shares of the photo
+    before = top_left  # the room to the left of the object, and above it
+    after = 1 - bottom_right
+    share = max(*before, *after) - 0.02  # of each side; an outline is never exact
+    height, width = (int(side * share) for side in shot.photo.shape[:2])
+    if share < 0.2 or not height or not width:
+        return shot
+    in_first_corner = max(before) > max(after)
+    photo = shot.photo[:height, :width] if in_first_corner else shot.photo[-height:, -width:]
+    return Shot(photo, np.zeros((height, width), bool))
 
 
 def zoom_and_jitter(rng: Random, shot: Shot, size: int) -> Pictures:

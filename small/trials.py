@@ -13,7 +13,8 @@ from common.affine import Random, Shot, log_uniform, resample, scale
 from common.light import another_camera
 from common.masks import nearest
 from formats.record import Scene
-from small.pairs import viewpoint
+from formats.rigs import may_share_objects
+from small.pairs import look_alike, viewpoint
 
 CANVAS = 512, 384  # of a view that is made from a single photo
 LARGEST = 640 * 480  # pixels of any other view
@@ -105,10 +106,16 @@ def trial(
     """The source and the target, with up to seven objects, or none.
 
     others: for backdrops. stranger: the target is one of those, and has none of the objects.
+    Scenes that could show these very objects give no stranger, and only a recoloured backdrop.
     """
+    unrelated = [other for other in others if not may_share_objects(scene, other)]
 
     def backdrop() -> Image.Image:
-        return any_sight(rng, others[rng.integers(len(others))]).photo
+        if unrelated:
+            return any_sight(rng, unrelated[rng.integers(len(unrelated))]).photo
+        photo, masks = any_sight(rng, others[rng.integers(len(others))])
+        objects = Shot(np.asarray(photo), np.logical_or.reduce(masks))
+        return Image.fromarray(look_alike(rng, objects).photo)
 
     sights = two_cameras(rng, scene)
     if not sights:
@@ -116,7 +123,7 @@ def trial(
         sights = [from_another_angle(rng, sight, backdrop()) for _ in range(2)]
     source, target = sights
     target = with_some_hidden(rng, target, backdrop())
-    if stranger:
+    if stranger and unrelated:
         photo = shrunk(rng, Sight(backdrop(), [])).photo
         target = Sight(photo, [np.zeros(photo.size[::-1], bool)] * len(source.masks))
 

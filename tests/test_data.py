@@ -1,13 +1,15 @@
 """data.py, and what small/pairs.py adds to it."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from helpers import coded_scene
 
-from data import PairConfig, Pairs, list_groups
+from data import ClipConfig, Clips, PairConfig, Pairs, list_groups
+from flow import XTrackConfig
 from formats.folders import read_folders
 from formats.record import Track
 from small.pairs import SmallPairConfig, SmallPairs
@@ -41,7 +43,8 @@ def test_table_4s_flags_each_remove_one_kind():
 
 
 def test_absent_objects_are_hidden_or_elsewhere_and_only_when_asked_for():
-    scenes = [coded_scene(n, hidden=(2, 3)) for n in (1, 2)]
+    takes = [coded_scene(n, hidden=(2, 3)) for n in (1, 2)]
+    scenes = [replace(s, layout="egoexo", tracks={s.name: s.tracks["1"]}) for s in takes]
     assert not {"hidden", "elsewhere"} & kinds(scenes, PairConfig(), 100).keys()
     seen = kinds(scenes, PairConfig(absent=0.5))
     assert [seen["hidden"], seen["elsewhere"]] == pytest.approx([0.25, 0.25], abs=0.06)
@@ -50,7 +53,7 @@ def test_absent_objects_are_hidden_or_elsewhere_and_only_when_asked_for():
 @pytest.mark.parametrize("hidden", [(), (2, 3)])
 def test_where_objects_recur_no_other_scene_is_taken_to_lack_them(hidden):
     scenes = [coded_scene(n, hidden=hidden) for n in (1, 2)]
-    seen = kinds(scenes, PairConfig(absent=0.5, strangers=0), 100)
+    seen = kinds(scenes, PairConfig(absent=0.5), 100)
     assert "elsewhere" not in seen and ("hidden" in seen) == bool(hidden)
 
 
@@ -71,3 +74,13 @@ def test_an_example_depends_only_on_the_seed_and_its_number(photos):
     forwards, backwards = [first[i] for i in range(6)], [second[i] for i in reversed(range(6))]
     torch.testing.assert_close(forwards, backwards[::-1], atol=0, rtol=0)
     assert not torch.equal(forwards[0]["source"], other[0]["source"])
+
+
+def test_clips_run_at_the_videos_own_rate_in_either_direction():
+    net = XTrackConfig(size=32, frames=5, crop=0)
+    clips = Clips([[coded_scene(1, frames=40)]], ClipConfig(jumps=0), net, token=4, seed=0)
+    steps = set()
+    for i in range(20):
+        frames = clips[i]["video"][2, :, 0, 0].int()
+        steps.update(frames.diff().tolist())
+    assert steps - {0} == {-1, 1}  # the last frame repeats where the video ends
