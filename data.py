@@ -90,8 +90,8 @@ class PairConfig:
     absent: float = 0.0  # share of the pairs whose target lacks the object; stage 3 raises it
     # A stranger is a cross-scene negative: a target from another scene. The release's absent pairs
     # are all strangers. In the benchmark an absent object is hidden or out of view in the same
-    # scene, so by default half of ours are too.
-    strangers: float = flag(0.5, "share of the absent pairs that span two scenes", most=1)
+    # scene, so by default half of ours are too. Where objects may recur, small/pairs.py crops.
+    strangers: float = flag(0.5, "share of absent pairs from another scene, or a crop", most=1)
     side: int | None = None  # of the training pictures, if not the model's size
     augment: str = "crop"  # the release's, or "none"
 
