@@ -11,10 +11,10 @@ Defaults in brackets are the paper's; small/presets.py has the laptop's. A kille
 the same command is typed again.
 """
 
-from common.startup import relax_gc
+from common.startup import before_imports
 
 if __name__ == "__main__":
-    relax_gc()  # before torch loads
+    before_imports()  # before torch loads
 
 import math
 from collections.abc import Iterator

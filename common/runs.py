@@ -2,8 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,13 +11,27 @@ from typing import TYPE_CHECKING, Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from common.errors import UserError
-from common.files import read_json, remove, write_json
+from common.files import read_json, remove, write_json, writing
 from common.flags import flag
+from common.source import describe_source
+from common.written import (
+    GROWING,
+    LIST,
+    LOCK,
+    PARTIAL,
+    adopt,
+    files_in,
+    listing_writes,
+    own_files,
+    remove_own,
+)
 
 if TYPE_CHECKING:  # rendering scenes should not wait for torch
     from common.runtime import Runtime
 
 RECORD = "run.json"  # a run's settings, the names that it writes, and whether it has finished
+DESKTOP_FILES = (".DS_Store", "._", "Thumbs.db")  # a file browser leaves them, and they may stay
+Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,45 +50,80 @@ class FolderInUse(UserError):
 def open_run(
     cfg: OutputConfig,
     name: str,
-    settings: dict[str, Any],
+    settings: Settings,
     outputs: list[str],
     inputs: Sequence[Path | None] = (),
     runtime: "Runtime | None" = None,
     amend: bool = False,
+    contents: Settings | None = None,
+    notes: Settings | None = None,
+    upgrade: Callable[[Settings], Settings] = dict,
 ) -> Iterator[Path]:
     """Yields the folder, and marks the run finished if the block ends without an error.
 
     name: of the default folder. settings: all that decides the results. outputs: the files and
-    folders that the run writes. inputs: what it reads, which it must never replace.
+    folders that the run writes. inputs: what it reads, which it must never replace or write into.
     amend: add to the run that the folder holds, whose record stays as it is.
+    contents: for settings that name an input, its fingerprint, which is compared in their place.
+    notes: recorded beside the commit, and like it free to differ when the run resumes.
+    upgrade: puts the settings of a record without contents into today's terms.
     """
-    record = {"settings": json.loads(json.dumps(settings, default=str)), "outputs": outputs}
-    lock = None
-    folder = Path()
-    if runtime is None or runtime.is_main:
-        candidates = [cfg.out] if cfg.out else numbered(name)
-        for folder in candidates:
+    record = as_json({"settings": settings, "contents": contents or {}, "outputs": outputs})
+    sources = with_datasets([path.resolve() for path in inputs if path])
+    is_main = runtime is None or runtime.is_main
+
+    def take(folder: Path) -> BaseFileLock:
+        check_outside(folder, sources)
+        with ExitStack() as on_refusal:
+            lock = lock_folder(folder)
+            on_refusal.callback(lock.release)
+            if not amend:
+                starts = claim(folder, record, cfg.overwrite, sources, upgrade)
+                start = as_json(describe_source() | (notes or {}))
+                record["starts"] = starts if start in starts[-1:] else [*starts, start]
+                write_json(folder / RECORD, record)
+            on_refusal.pop_all()
+        return lock
+
+    with ExitStack() as stack:
+        outcome: Path | Exception = Path()
+        if is_main:
             try:
-                lock = lock_folder(folder)
-                if not amend:
-                    claim(folder, record, cfg.overwrite, [p.resolve() for p in inputs if p])
-                break
-            except FolderInUse as reason:
-                if lock:
-                    lock.release()
-                if cfg.out:
-                    raise
-                if not read_record(folder).get("finished"):  # the user may have meant to resume it
-                    print(f"not resuming: {str(reason).partition(';')[0]}")
-    if runtime:
-        folder = runtime.gather(folder)[0]
-    try:
+                outcome, lock = first_free(cfg.out, name, take)
+                stack.callback(lock.release)
+            except (UserError, OSError) as refusal:
+                outcome = refusal
+        folder = runtime.gather(outcome)[0] if runtime else outcome
+        if isinstance(folder, Exception):  # on every rank, so that none is left waiting
+            raise folder
+        stack.enter_context(listing_writes(folder))
+        earlier = set(journals(folder, outputs)) if is_main else set()
         yield folder
-        if lock and not amend:
+        if is_main:
+            adopt(folder, set(journals(folder, outputs)) - earlier)
+        if is_main and not amend:
             write_json(folder / RECORD, record | {"finished": True})
-    finally:
-        if lock:
-            lock.release()
+
+
+def as_json(content: Settings) -> Settings:
+    """As it will be read back."""
+    return json.loads(json.dumps(content, default=str))
+
+
+def first_free(
+    out: Path | None, name: str, take: Callable[[Path], BaseFileLock]
+) -> tuple[Path, BaseFileLock]:
+    """The folder that was asked for, or else the first default one that can be taken."""
+    if out:
+        return out, take(out)
+    folders = numbered(name)
+    while True:
+        folder = next(folders)
+        try:
+            return folder, take(folder)
+        except FolderInUse as reason:
+            if not read_record(folder).get("finished"):  # the user may have meant to resume it
+                print(f"not resuming: {str(reason).partition(';')[0]}")
 
 
 def numbered(name: str) -> Iterator[Path]:
@@ -96,39 +145,105 @@ def read_record(folder: Path) -> dict[str, Any]:
 def lock_folder(folder: Path) -> BaseFileLock:
     if folder.exists() and not folder.is_dir():
         raise FolderInUse(f"{folder} is a file; give --out a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise FolderInUse(f"another process is writing to {folder}; choose another --out") from None
+    lock = FileLock(folder / LOCK, timeout=0)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FolderInUse(
+                f"another process is writing to {folder}; choose another --out"
+            ) from None
     return lock
 
 
-def claim(folder: Path, record: dict[str, Any], overwrite: bool, inputs: list[Path]) -> None:
-    """Make the folder this run's. An unfinished run with the same settings keeps its files."""
+def with_datasets(inputs: list[Path]) -> list[Path]:
+    """Curated labels stand for the dataset that their manifest names (formats/labels.py) too."""
+    datasets = []
+    for path in inputs:
+        manifest = read_json(path / "labels.json") if (path / "labels.json").is_file() else None
+        if isinstance(manifest, dict) and isinstance(manifest.get("data"), str):
+            datasets.append((path / manifest["data"]).resolve())
+    return inputs + datasets
+
+
+def check_outside(folder: Path, inputs: list[Path]) -> None:
+    for source in inputs:
+        is_model = (source / "model.safetensors").exists()  # results may lie beside their model
+        if source.is_dir() and not is_model and folder.resolve().is_relative_to(source):
+            raise UserError(
+                f"{folder} would be written inside {source}, which is an input of this run; "
+                "choose another --out"
+            )
+
+
+def journals(folder: Path, outputs: list[str]) -> list[Path]:
+    """The outputs that grow in place, and so are not listed as they are written."""
+    return [file for name in outputs for file in files_in(folder / name) if file.suffix in GROWING]
+
+
+def differences(
+    held: Settings, record: Settings, upgrade: Callable[[Settings], Settings]
+) -> list[str]:
+    """A setting that was added since the run began is not a change. One that was removed is."""
+    if held.get("contents"):
+        theirs = held["settings"] | held["contents"]
+        ours = record["settings"] | record["contents"]
+    else:
+        theirs = as_json(upgrade(held["settings"]))
+        ours = record["settings"]
+    return [name for name, value in theirs.items() if ours.get(name) != value]
+
+
+def claim(
+    folder: Path,
+    record: Settings,
+    overwrite: bool,
+    inputs: list[Path],
+    upgrade: Callable[[Settings], Settings],
+) -> list[Settings]:
+    """Make the folder this run's. An unfinished run with the same settings keeps its files.
+
+    Returns the notes on that run's earlier starts.
+    """
     held = read_record(folder)
     if not held and (folder / RECORD).exists():
         raise FolderInUse(f"{folder / RECORD} is another program's; choose another --out")
-    # A setting that was added since the run began is not a change. One that was removed is.
-    changed = [k for k, v in held.get("settings", {}).items() if record["settings"].get(k) != v]
+    old = [Path(name).name for name in held.get("outputs", [])]
+    old = [name for name in old if name not in ("", "..")]
+    if held and not (folder / LIST).exists():  # without a list, only its plain files are sure
+        adopt(folder, [folder / name for name in old if (folder / name).is_file()])
+    if held and not held.get("finished"):
+        adopt(folder, journals(folder, old))
+
+    changed = differences(held, record, upgrade) if held else []
     resumes = held and not changed and not held.get("finished")
     if not resumes:
-        old = {folder / Path(name).name for name in held.get("outputs", [])}
-        new = {folder / name for name in record["outputs"]}
-        present = [path for path in old | new if path.exists()]
-        for path in present:
-            if path not in old:
-                raise FolderInUse(
-                    f"{path} exists and is not from a run; move it or choose another --out"
-                )
-            if any(s.is_relative_to(path.resolve()) or s == folder.resolve() for s in inputs):
-                raise FolderInUse(f"{path} is an input of this run; choose another --out")
-        if present and not overwrite:
+        own = replaceable(folder, old, record["outputs"], inputs)
+        if own and not overwrite:
             what = f"another run (its {changed[0]} differs)" if changed else "a finished run"
             raise FolderInUse(f"{folder} holds {what}; choose another --out, or add --overwrite")
-        for path in present:
-            remove(path)
-    for leftover in folder.glob(".partial-*"):  # from a kill during a write
+        for name in old:
+            remove_own(folder, folder / name)
+        (folder / LIST).write_text("")
+    for leftover in folder.glob(f"{PARTIAL}*"):  # from a kill during a write
         remove(leftover)
-    write_json(folder / RECORD, record)
+    return held.get("starts", []) if resumes else []
+
+
+def replaceable(folder: Path, old: list[str], new: list[str], inputs: list[Path]) -> list[Path]:
+    """The files of the folder's run. It refuses if anything else is where the new run writes."""
+    own = own_files(folder, [file for name in old for file in files_in(folder / name)])
+    for name in [*old, *new]:
+        path = folder / name
+        if path.exists() and any(source.is_relative_to(path.resolve()) for source in inputs):
+            raise FolderInUse(f"{path} is an input of this run; choose another --out")
+    if own and folder.resolve() in inputs:
+        raise FolderInUse(f"{folder} is an input of this run; choose another --out")
+    in_the_way = {file for name in new for file in files_in(folder / name)} - set(own)
+    for file in sorted(in_the_way):
+        if not file.name.startswith(DESKTOP_FILES):
+            raise FolderInUse(
+                f"{file} is not from a run, or has been edited; move it or choose another --out"
+            )
+    return own

@@ -24,9 +24,9 @@ def main() -> None:
     if is_checkout:
         sys.path.insert(0, str(ROOT))
     if name in IN_SCRIPTS:  # the others do this themselves
-        from common.startup import relax_gc
+        from common.startup import before_imports
 
-        relax_gc()
+        before_imports()
     # Spawned workers import the script again by its path, which run_module would not give them.
     folder = ROOT if name in AT_THE_TOP else ROOT / "scripts"
     runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")

@@ -246,7 +246,8 @@ def main() -> None:
         figures = make_figures(flags, split.scenes, runtime)
     output = override(OutputConfig(), typed)
     settings = vars(flags) | vars(data)
-    with open_run(output, "explain", settings, list(figures), flags.checkpoint) as out:
+    inputs = [*flags.checkpoint, *data.data]
+    with open_run(output, "explain", settings, list(figures), inputs) as out:
         for name, panels in figures.items():
             draw_panels(out / name, panels)
             print(f"wrote {out / name}")

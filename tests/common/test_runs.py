@@ -1,13 +1,22 @@
 """runs.py and flags.py."""
 
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from conftest import run
 from torch.utils.data import DataLoader, Dataset
 
+from common import source as source_code
 from common.errors import UserError, run_script
+from common.files import atomic, read_json, write_json
 from common.runs import OutputConfig, open_run
+
+
+def put(path, text="ours"):
+    with atomic(path) as partial:
+        partial.write_text(text)
 
 
 def write(text, out=None, overwrite=False, fail=False, inputs=()):
@@ -15,7 +24,7 @@ def write(text, out=None, overwrite=False, fail=False, inputs=()):
         OutputConfig(out, overwrite), "job", {"text": text}, ["result"], inputs
     ) as folder:
         resumed = (folder / "result").exists()
-        (folder / "result").write_text(text)
+        put(folder / "result", text)
         if fail:
             raise KeyboardInterrupt
     return folder, resumed
@@ -83,3 +92,95 @@ def test_another_programs_record_is_left_alone():
     Path("run.json").write_text("[1]")
     with pytest.raises(UserError, match="another program"):
         write("a", Path(), overwrite=True)
+
+
+def tree(folder):
+    files = [path for path in Path(folder).rglob("[!.]*") if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def write_frames(count, outputs=("frames", "masks"), during=None):
+    with open_run(OutputConfig(Path("out"), True), "job", {"count": count}, list(outputs)) as out:
+        for i in range(count):
+            put(out / f"frames/{i}.png")
+        (out / "frames/progress.jsonl").write_text("in place")
+        if during:
+            during()
+
+
+def put_by_hand(name):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("mine")
+
+
+@pytest.mark.parametrize("name", ["masks/a.png", "frames/a.txt", "frames/a.jsonl", "frames/0.png"])
+def test_overwrite_deletes_nothing_while_a_users_file_is_in_the_way(name):
+    write_frames(2)
+    put_by_hand(f"out/{name}")
+    before = tree("out")
+    with pytest.raises(UserError, match=f"{name} is not from a run"):
+        write_frames(1)
+    assert tree("out") == before
+    Path("out", name).unlink()
+    put_by_hand("out/frames/.DS_Store")
+    write_frames(1)
+    assert set(tree("out")) == {"run.json", "frames/0.png", "frames/progress.jsonl"}
+
+
+def test_overwrite_knows_a_killed_runs_files_in_a_copy_and_spares_those_added_meanwhile():
+    def add_a_file_and_die():
+        put_by_hand("out/frames/notes.txt")
+        shutil.copytree("out", "as killed", copy_function=shutil.copy)
+
+    write_frames(2, during=add_a_file_and_die)
+    write("a", Path("as killed"), overwrite=True)
+    assert set(tree("as killed")) == {"run.json", "result", "frames/notes.txt"}
+
+
+def test_without_a_list_of_its_files_only_a_runs_plain_files_are_replaced():
+    record = {"settings": {}, "outputs": ["result", "frames", ".."], "finished": True}
+    write_json(Path("out/run.json"), record)
+    for name in ("out/result", "out/frames/0.png", "beside"):
+        put_by_hand(name)
+    write("a", Path("out"), overwrite=True)
+    assert Path("out/result").read_text() == "a"
+    assert Path("out/frames/0.png").exists() and Path("beside").exists()
+
+
+def test_overwrite_replaces_what_a_runs_worker_processes_wrote():
+    for count in (2, 1):
+        run("scenes", "--count", count, "--scale", 0.1, "--out", "out", "--overwrite")
+    assert [path.name for path in Path("out").glob("scene-*")] == ["scene-0-0000"]
+
+
+@pytest.mark.parametrize("given", ["data", "curated"])
+@pytest.mark.parametrize("out", ["data", "data/scene/results", "link/results"])
+def test_nothing_is_written_inside_the_data_or_the_dataset_behind_labels(given, out):
+    Path("data").mkdir()
+    Path("link").symlink_to("data")
+    write_json(Path("curated/labels.json"), {"data": "../data"})
+    with pytest.raises(UserError, match="would be written inside"):
+        write("a", Path(out), overwrite=True, inputs=[Path(given)])
+    assert not list(Path("data").iterdir())
+
+
+def test_results_may_lie_beside_their_model_but_not_in_data_that_holds_runs():
+    put_by_hand("trained/model.safetensors")
+    write("a", Path("trained/scores"), inputs=[Path("trained")])
+    with pytest.raises(UserError, match="would be written inside"):
+        write("a", inputs=[Path()])
+
+
+def test_the_record_has_each_state_of_the_source_and_an_edit_does_not_stop_a_resume(monkeypatch):
+    put_by_hand("checkout/model.py")
+    git = ["git", "-C", "checkout", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for words in ("init -q", "add .", "commit -q -m first"):
+        subprocess.run([*git, *words.split()], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    monkeypatch.setattr(source_code, "ROOT", Path("checkout"))
+    with pytest.raises(KeyboardInterrupt):
+        write("a", Path("out"), fail=True)
+    Path("checkout/model.py").write_text("edited")
+    assert write("a", Path("out")) == (Path("out"), True)
+    starts = read_json(Path("out/run.json"))["starts"]
+    assert [(s["commit"], s["modified"]) for s in starts] == [(commit, False), (commit, True)]
