@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import UserError
-from common.files import cached, fingerprint, read_json, write_json
+from common.files import cached, read_json, stamp, write_json
 from formats.mask_index import Entry, IndexReader, IndexWriter, Masks, mask_line, write_index
 from formats.record import Track
 
@@ -146,7 +146,7 @@ def build_index(paths: list[Path], parse: Callable[[Path], Parsed], folder: Path
 
 def read_takes(paths: list[Path], parse: Callable[[Path], Parsed]) -> dict[str, Take]:
     """By uid."""
-    folder = cached(f"annotations-2/{fingerprint(*paths)}", partial(build_index, paths, parse))
+    folder = cached(f"annotations-2/{stamp(*paths)}", partial(build_index, paths, parse))
     index = IndexReader(folder)
     takes = {}
     for uid, (take_name, scenario, entries) in read_json(folder / "takes.json").items():

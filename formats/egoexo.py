@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from common.errors import Unreadable, UserError
-from common.files import cache_folder, cached, fingerprint, read_json, write_json
+from common.files import cache_folder, cached, read_json, stamp, write_json
 from formats.annotations import Take, parse_relations, parse_segswap, parse_truth, read_takes
 from formats.images import read_benchmark_photo, write_image
 from formats.record import Scene, Split, is_ego
@@ -153,7 +153,7 @@ def video_lengths(paths: list[Path]) -> dict[Path, int]:
     def first_time(into: Path) -> None:
         write_json(into, measure([0] * len(paths)), indent=None)
 
-    kept = cached(f"video-lengths/{fingerprint(*paths)}.json", first_time)
+    kept = cached(f"video-lengths/{stamp(*paths)}.json", first_time)
     known = read_json(kept)
     lengths = measure(known)
     if lengths != known:
@@ -175,7 +175,7 @@ class ExtractedFrames:
 
     @cached_property
     def folder(self) -> Path:
-        return cache_folder() / "frames" / fingerprint(self.video.path)
+        return cache_folder() / "frames" / stamp(self.video.path)
 
     def decode(self, frame: int) -> np.ndarray:
         try:
