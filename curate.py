@@ -17,7 +17,7 @@ if __name__ == "__main__":
     relax_gc()  # before torch loads
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -33,17 +33,19 @@ from common.errors import UserError, run_script
 from common.flags import Overrides, flag, override, parse
 from common.masks import jaccard, refit
 from common.pixels import coverage
-from common.runs import OutputConfig, open_run, read_record
+from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, Runtime, start
 from formats import labels, rle
 from formats.footage import Masklet
-from formats.labels import Journal, KeptMasks, Label, Line, Verdict, track_path
+from formats.labels import KeptMasks, Label, Line, TrackJournal, Verdict, track_path
 from formats.record import Scene, Track, is_ego
 from formats.splits import describe, read_videos, recognise
 from pretrained.dino import DINOV3_VIT
 from pretrained.features import FeatureExtractor
 from pretrained.sam_video import READ_BACK, SamFootage, VideoSam
 from scoring.curation_report import earlier_failures, report
+from scoring.plan import check_curation_flags, check_split_flags, earlier_flags, places
+from scoring.sharing import share_out
 from small.presets import SMALL_CURATION
 
 
@@ -182,6 +184,16 @@ def region_feature(features: Tensor, cover: Tensor) -> Tensor:
     return F.normalize(pooled, dim=0)
 
 
+def standardised(features: Tensor) -> Tensor:
+    """Each channel with mean 0 and deviation 1 over the picture.
+
+    VGGT's layers are not normalised. What all its patches share would give any two regions a high
+    cosine, and so every candidate would pass.
+    """
+    deviation, mean = torch.std_mean(features, dim=(1, 2), keepdim=True)
+    return (features - mean) / deviation.clamp(min=1e-6)
+
+
 def geometric_score(ego: Tensor, candidate: Tensor, reference: Tensor) -> float:
     """How well an ego candidate matches the exo mask: (similarity + spatial consistency) / 2.
 
@@ -312,7 +324,8 @@ class Propagator:
 
         @lru_cache(maxsize=32)  # one run of VGGT serves both candidates and every object
         def both_views(frame: int, exo_camera: str) -> list[Tensor]:
-            return self.features.across(read(frame), scene.views[exo_camera](frame))
+            features = self.features.across(read(frame), scene.views[exo_camera](frame))
+            return [standardised(view) for view in features] if self.features.vggt else features
 
         def geometric(name: str, frame: int, candidates: list[np.ndarray]) -> Scores:
             wanted = self.checks.geometric and is_ego(camera)
@@ -387,15 +400,16 @@ def to_line(
 def curate_scene(propagator: Propagator, scene: Scene, out: Path, again: bool, bar: tqdm) -> None:
     """Each chunk is added to its track's journal as it is done, so that a killed run can resume.
 
-    again: replace the tracks that are finished already.
+    again: replace the tracks that are finished already, even if their inputs are the same.
     """
-    settings = vars(propagator.cfg) | vars(propagator.checks)
+    headings = labels.headings(scene, vars(propagator.cfg) | vars(propagator.checks))
+    labels.remove_outdated(out, headings.values())
     exo: ExoMasks = {}
     for camera in exo_first(scene):
         chunks = list_chunks(scene, camera, propagator.cfg.longest)
         paths = {c.object: track_path(out, scene.name, camera, c.object) for c in chunks}
         journals = {
-            name: Journal(path, labels.heading(scene.name, camera, name, settings))
+            name: TrackJournal(path, headings[name, camera])
             for name, path in paths.items()
             if again or not path.exists()
         }
@@ -413,23 +427,6 @@ def curate_scene(propagator: Propagator, scene: Scene, out: Path, again: bool, b
 
 def count_chunks(scenes: list[Scene], longest: int) -> int:
     return sum(len(list_chunks(s, camera, longest)) for s in scenes for camera in s.views)
-
-
-def curate(
-    propagator: Propagator, scenes: list[Scene], out: Path, again: bool, runtime: Runtime
-) -> dict[str, str]:
-    """Each rank takes some of the scenes. Returns why any failed."""
-    mine = runtime.shard(scenes)
-    failed = {}
-    total = count_chunks(mine, propagator.cfg.longest)
-    with tqdm(total=total, unit="chunk", disable=runtime.hides_bars) as bar:
-        for scene in mine:
-            try:
-                curate_scene(propagator, scene, out, again, bar)
-            except UserError as error:
-                tqdm.write(f"skipping the rest of {scene.name}: {error}")
-                failed[scene.name] = f"damaged: {error}"
-    return {name: why for part in runtime.gather(failed) for name, why in part.items()}
 
 
 # The command.
@@ -453,33 +450,43 @@ class CurateFlags:
     redo: tuple[str, ...] = flag((), "SCENE[/OBJECT] to make again in --out, with any new settings")
 
 
-def earlier_flags(typed: Overrides) -> Overrides:
-    """--drop and --redo amend a run, whose settings they start from."""
-    if "out" not in typed or not (typed["out"] / labels.MANIFEST).exists():
-        raise UserError("--drop and --redo amend curated labels; give their folder as --out")
-    data, splits = labels.read_manifest(typed["out"])
-    settings: Overrides = read_record(typed["out"]).get("settings", {})
-    if "preset" in typed:  # a new preset's networks replace the earlier ones
-        settings = {key: settings[key] for key in vars(CurateFlags()) if key in settings}
-    return settings | {"data": data, "splits": splits}
+def curate(
+    propagator: Propagator, scenes: list[Scene], flags: CurateFlags, out: Path
+) -> dict[str, str]:
+    """The ranks share the scenes. Returns why any failed."""
+
+    def work(scene: Scene, bar: tqdm) -> str | None:
+        try:
+            curate_scene(propagator, scene, out, bool(flags.redo), bar)
+            if flags.save_masks:
+                labels.write_masks(scene, out)
+        except UserError as error:
+            tqdm.write(f"skipping the rest of {scene.name}: {error}")
+            return f"damaged: {error}"
+        return None
+
+    def size(scene: Scene) -> int:
+        return count_chunks([scene], propagator.cfg.longest)
+
+    faults = share_out(scenes, work, size, propagator.runtime)
+    return {scene.name: fault for scene, fault in zip(scenes, faults, strict=True) if fault}
 
 
 def main() -> None:
-    typed = parse(__doc__, CurateFlags, CurateConfig, VerifyConfig, OutputConfig, DeviceConfig)
-    amend = "drop" in typed or "redo" in typed
-    if amend:
-        typed = earlier_flags(typed) | typed
+    given = parse(__doc__, CurateFlags, CurateConfig, VerifyConfig, OutputConfig, DeviceConfig)
+    amend = "drop" in given or "redo" in given
+    typed = earlier_flags(given, vars(CurateFlags())) | given if amend else given
     flags = override(CurateFlags(), typed)
     output = override(OutputConfig(), typed)
     if not flags.data:
         raise UserError("give --data: videos with masks on some of their frames")
-    if (output.out or Path("runs")).resolve().is_relative_to(flags.data.resolve()):
-        raise UserError(f"the labels would be written inside {flags.data}; choose another --out")
     preset = flags.preset or ("paper" if recognise(flags.data) == "download" else "small")
     cfg = override(CurateConfig(), CURATE_PRESETS[preset], typed)
     checks = override(VerifyConfig(), CURATE_PRESETS[preset], typed)
 
     split = read_videos(flags.data, flags.split or ("train", "val"), flags.splits)
+    check_split_flags(given, split)
+    check_curation_flags(given, vars(cfg) | vars(checks))
     if not count_chunks(split.scenes, cfg.longest):
         why = next(iter(split.skipped.values()), f"label two frames 2 to {cfg.longest} apart")
         raise UserError(f"{flags.data} has no frames between anchors to fill in; {why}")
@@ -491,20 +498,22 @@ def main() -> None:
         runtime.print0(f"weights: {cfg.sam}, {cfg.dino}, VGGT {cfg.vggt}\ndevice: {runtime}")
         propagator = Propagator(cfg, checks, runtime) if scenes else None
         settings = vars(flags) | vars(cfg) | vars(checks) | {"data": flags.data.resolve()}
-        with open_run(output, "curate", settings, OUTPUTS, [flags.data], runtime, amend) as out:
+        contents = places([flags.data], flags.splits)
+        with open_run(
+            output, "curate", settings, OUTPUTS, [flags.data], runtime, amend, contents
+        ) as out:
             runtime.print0(f"out: {out}")
             if runtime.is_main and not amend:
                 labels.write_manifest(out, flags.data, flags.splits)
             if amend:
                 split.skipped |= earlier_failures(out, scenes)
             if propagator:
-                split.skipped |= curate(propagator, scenes, out, amend, runtime)
+                split.skipped |= curate(propagator, scenes, flags, out)
             if runtime.is_main:
                 for scene in dropped:
                     labels.drop(scene, out)
-                if flags.save_masks:
-                    changed = [s for s in scenes + dropped if s.name not in split.skipped]
-                    labels.write_masks(replace(split, scenes=changed), out)
+                    if flags.save_masks:
+                        labels.write_masks(scene, out)
                 print(report(split, out))
 
 

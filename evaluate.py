@@ -13,7 +13,7 @@ from common.startup import relax_gc
 if __name__ == "__main__":
     relax_gc()  # before torch loads
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -21,12 +21,13 @@ from typing import Literal
 
 import numpy as np
 
-from common.errors import UserError, run_script
-from common.files import fingerprint, remove
+from common.errors import run_script
+from common.files import fingerprint
 from common.flags import Overrides, flag, override, parse, peek
 from common.masks import refit
 from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, Runtime, start
+from common.written import remove_own
 from formats import egoexo, rle
 from formats.footage import Footage, Masklet
 from formats.record import Query, Scene, Split
@@ -42,7 +43,7 @@ from inference.start import (
     ttt_settings,
 )
 from render.dataset import rendered
-from scoring.absent import with_strangers
+from scoring.caveats import of_checkpoint, of_takes, of_tracks
 from scoring.outputs import (
     score_submission,
     write_answers,
@@ -52,16 +53,27 @@ from scoring.outputs import (
     write_track_scores,
 )
 from scoring.photos import Masks, Result, answer_shape, instants, judge
+from scoring.plan import (
+    check_split_flags,
+    check_submission_flags,
+    choose_methods,
+    photos_to_score,
+    places,
+    videos_to_score,
+)
 from scoring.progress import Jobs, work_through
 from scoring.videos import (
     Outcome,
     Task,
     list_tasks,
     query_frame,
-    sample_frames,
+    readable_frames,
     score_masklet,
     summarise_tracks,
+    tracks_of,
+    window,
 )
+from training.checkpoint import checkpoint_file, recorded_keys, seen_by
 
 OUTPUTS = ["metrics.json", "scores", "report.png", "submission.json", "masks", "progress"]
 
@@ -112,7 +124,12 @@ def predict_instant(
 
 
 def evaluate_photos(
-    matcher: Matcher, split: Split, flags: EvaluateFlags, out: Path, runtime: Runtime
+    matcher: Matcher,
+    split: Split,
+    flags: EvaluateFlags,
+    caveats: list[str],
+    out: Path,
+    runtime: Runtime,
 ) -> None:
     """A job is one frame. work_through shares out the scenes, and skips the jobs already done."""
 
@@ -131,7 +148,7 @@ def evaluate_photos(
             write_submission(out / "submission.json", split, results)
         if flags.save_masks:
             write_answers(out / "masks", results)
-        write_scores(out, split, results, matcher.cfg.visible_above, pictures=True)
+        write_scores(out, split, results, matcher.cfg.visible_above, caveats, pictures=True)
 
 
 # XTrack's protocol (its appendix, "Evaluation"): one mask in the source, then both whole videos.
@@ -154,18 +171,15 @@ def track_object(
 ) -> Outcome:
     """Follow one object through the videos, and score it in each.
 
-    videos: the source and any target, cut down to the frames to be used. Their frame i is the
-    scene's frames[i]. A track holds the true masks, and a masklet the predicted ones.
+    videos: the source and any target. Their frame i is the scene's frames[i]. A track holds the
+    true masks, and a masklet the predicted ones.
     """
-    tracks = [scene.tracks[task.object][video.name] for video in videos]
+    tracks = tracks_of(scene, task)
     # The paper's query is in the first frame. Ours is in the first that shows enough of the object.
-    task = task._replace(frame=query_frame(tracks[0], frames))
+    task = task._replace(frame=query_frame(tracks[0]))
 
-    # Only the stretch from the object's first label to its last is tracked.
-    labelled = np.concatenate([[task.frame], *(track.known for track in tracks)])
-    first = frames.searchsorted(labelled.min())
-    stop = frames.searchsorted(labelled.max() + 1)
-    masklets = [Masklet(video, range(first, min(stop, len(video.times)))) for video in videos]
+    span = window(scene, task, frames)  # at most the paper's 600 frames, and consecutive
+    masklets = [Masklet(v, range(span.start, min(span.stop, len(v.times)))) for v in videos]
     source = masklets[0]
     target = masklets[1] if task.target else None
 
@@ -185,6 +199,7 @@ def evaluate_videos(
     split: Split,
     methods: list[str],
     flags: EvaluateFlags,
+    caveats: list[str],
     out: Path,
     runtime: Runtime,
 ) -> None:
@@ -196,7 +211,7 @@ def evaluate_videos(
         return out / "masks" / method if len(methods) > 1 else out / "masks"
 
     def jobs(scene: Scene) -> Jobs:
-        frames = sample_frames(scene, split.every_frame)  # at most the paper's 600
+        frames = readable_frames(scene, split.every_frame)
 
         @cache  # every object, direction and method shares a camera's features
         def footage(camera: str) -> Footage:
@@ -211,111 +226,69 @@ def evaluate_videos(
             folder = masks_folder(method)
             return [track_object(tracker, method, scene, task, videos, frames, folder)]
 
-        for task in list_tasks(scene, frames, flags.objects):
+        for task in list_tasks(scene, flags.objects):
             for method in methods:
                 yield repr((*task, method)), partial(work, task, method)
 
     def count(scene: Scene) -> int:
-        return len(tasks_of(split, scene, flags.objects)) * len(methods)
+        return len(list_tasks(scene, flags.objects)) * len(methods)
 
     rows, split = work_through(split, jobs, count, out / "progress", runtime)
     if runtime.is_main:
         outcomes = [Outcome.from_json(row) for row in rows]
-        expected = sum(len(tasks_of(split, scene)) for scene in split.scenes + split.unread)
-        summary = summarise_tracks(split, outcomes, methods, expected, flags.sequence)
+        caveats = caveats + of_tracks(split, flags.objects)
+        summary = summarise_tracks(split, outcomes, methods, flags.sequence, caveats)
         write_track_scores(out, split, outcomes, summary)
-
-
-def tasks_of(split: Split, scene: Scene, objects: int | None = None) -> list[Task]:
-    return list_tasks(scene, sample_frames(scene, split.every_frame), objects)
 
 
 # The command.
 
 
-def choose_methods(flags: EvaluateFlags, split: Split) -> list[str]:
-    if flags.method:
-        return list(dict.fromkeys(flags.method))
-    tracks = (track for scene in split.scenes for _, _, track in scene.each_track())
-    has_videos = not split.is_benchmark and any(len(track.known) > 1 for track in tracks)
-    return ["joint"] if has_videos else ["ccmp"]
-
-
-def photos_to_score(flags: EvaluateFlags, split: Split) -> Split:
-    if flags.objects:
-        raise UserError("--objects is for the video methods; leave it out")
-    if not any(scene.queries() for scene in split.scenes):
-        raise UserError(
-            f"{describe(split)} has no object to look for in a second view; check its masks"
-        )
-    return with_strangers(split) if flags.elsewhere else split
-
-
-def videos_to_score(flags: EvaluateFlags, split: Split, methods: list[str]) -> Split:
-    """The split, with any photos among its videos listed as skipped."""
-    if "ccmp" in methods:
-        raise UserError("ccmp has other metrics than the video methods; evaluate it on its own")
-    if "xtrack" in methods and len(methods) > 1:
-        raise UserError("xtrack takes other weights than the other methods; evaluate it on its own")
-    if flags.elsewhere:
-        raise UserError("--elsewhere is for photos; leave it out, or add --method ccmp")
-    if not any(tasks_of(split, scene, flags.objects) for scene in split.scenes):
-        raise UserError(f"{split.name} has no object labelled in two frames; use --method ccmp")
-    if split.is_benchmark:
-        return split
-    photos = [s.name for s in split.scenes if s.queries() and not tasks_of(split, s)]
-    skipped = dict.fromkeys(photos, "photos: --method ccmp scores them")
-    return replace(split, skipped=split.skipped | skipped)
-
-
 def evaluate(flags: EvaluateFlags, split: Split, typed: Overrides, runtime: Runtime) -> None:
-    methods = choose_methods(flags, split)
+    methods = choose_methods(typed, split)
     finder: Matcher | Tracker
     if methods == ["ccmp"]:
-        split = photos_to_score(flags, split)
         # On a benchmark, do as CCMP's authors do: no SAM 2, and their own way to shrink a query.
         cfg = override(MatchConfig(refine=not split.is_benchmark), typed)
+        asked = photos_to_score(typed, split, cfg.refine)
         finder = load_matcher(cfg, runtime, ttt_settings(typed), as_published=split.is_benchmark)
     else:
-        split = videos_to_score(flags, split, methods)
         cfg = override(MatchConfig(), typed)
+        asked = videos_to_score(typed, split, methods)
         finder = load_tracker(methods[0], typed, runtime)
-    runtime.print0(f"data: {describe(split)}\nmethod: {', '.join(methods)}, by {finder}")
+    runtime.print0(f"data: {describe(asked)}\nmethod: {', '.join(methods)}, by {finder}")
+    caveats = of_takes(split)
+    if cfg.checkpoint:
+        seen = seen_by(cfg.checkpoint, split.scenes) if recorded_keys(cfg.checkpoint) else None
+        caveats += of_checkpoint(split, cfg.checkpoint, seen)
 
-    settings = vars(flags) | method_settings(cfg, typed)
-    settings |= {name: typed.get(name) for name in vars(DataConfig())}
-    settings["split"] = describe(split)
-    settings["checkpoint"] = fingerprint(finder.checkpoint)
+    data = override(DataConfig(), typed)
+    settings = vars(flags) | method_settings(cfg, typed) | vars(data)
     settings["precision"] = finder.runtime.dtype
-    inputs = [cfg.checkpoint, *typed.get("data", [])]
+    contents = {
+        "checkpoint": fingerprint(checkpoint_file(finder.checkpoint)),
+        **places(data.data, data.splits),
+    }
+    inputs = [cfg.checkpoint, *data.data]
     output = override(OutputConfig(), typed)
-    with open_run(output, f"evaluate-{methods[0]}", settings, OUTPUTS, inputs, runtime) as out:
+    name = f"evaluate-{methods[0]}"
+    with open_run(output, name, settings, OUTPUTS, inputs, runtime, contents=contents) as out:
         runtime.print0(f"out: {out}")
         if isinstance(finder, Matcher):
-            evaluate_photos(finder, split, flags, out, runtime)
+            evaluate_photos(finder, asked, flags, caveats, out, runtime)
         else:
-            evaluate_videos(finder, split, methods, flags, out, runtime)
+            evaluate_videos(finder, asked, methods, flags, caveats, out, runtime)
     if runtime.is_main:
-        remove(out / "progress")
+        remove_own(out, out / "progress")
 
 
 def read_test_data(flags: EvaluateFlags, data: DataConfig) -> Split:
-    if flags.truth and not flags.score:
-        raise UserError("--truth goes with --score SUBMISSION.json")
-    if flags.score and not (flags.truth or data.data):
-        raise UserError("--score needs the truth: give --truth GT.json, or Ego-Exo4D as --data")
     if flags.truth:
         return egoexo.read_truth(flags.truth)
     if data.data:
-        split = evaluation_split(data, flags.split)
-    else:
-        wants_videos = any(method != "ccmp" for method in flags.method)
-        split = rendered("test videos" if wants_videos else "test")
-    if flags.split in ("train", "val") and not split.is_benchmark:
-        raise UserError(
-            "only benchmarks have splits; give --data a folder of just the scenes to score"
-        )
-    return split
+        return evaluation_split(data, flags.split)
+    wants_videos = any(method != "ccmp" for method in flags.method)
+    return rendered("test videos" if wants_videos else "test")
 
 
 def parse_flags() -> Overrides:
@@ -329,10 +302,13 @@ def parse_flags() -> Overrides:
 def main() -> None:
     typed = parse_flags()
     flags = override(EvaluateFlags(), typed)
+    check_submission_flags(typed)
     split = read_test_data(flags, override(DataConfig(), typed))
+    check_split_flags(typed, split)
     if flags.score:
         above = override(MatchConfig(), typed).visible_above
-        score_submission(flags.score, flags.truth, split, above, override(OutputConfig(), typed))
+        truths = typed.get("data", [flags.truth])
+        score_submission(flags.score, truths, split, above, override(OutputConfig(), typed))
         return
     with start(override(DeviceConfig(), typed)) as runtime:
         evaluate(flags, split, typed, runtime)

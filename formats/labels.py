@@ -5,9 +5,8 @@ labels/<scene>/<view>/<object>.jsonl   a heading, then one line for each chunk
 """
 
 import json
-import os
 from bisect import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -19,7 +18,10 @@ import numpy as np
 from common.errors import UserError
 from common.files import cached, file_name, fingerprint, read_json, remove, write_json
 from common.masks import nearest
+from formats import rle
+from formats.checksums import digest, footage_digests, label_checksums
 from formats.images import write_image
+from formats.journal import Journal
 from formats.mask_index import IndexReader, Masks, mask_line, write_index
 from formats.record import Scene, Split, Track
 from formats.rle import RLE
@@ -27,6 +29,7 @@ from formats.rle import RLE
 FORMAT = 1
 MANIFEST = "labels.json"
 Verdict = Literal["kept", "repaired", "discarded"]
+Heading = dict[str, Any]  # a track's first line
 KeptMasks = Callable[[int], RLE | None]  # a frame -> its mask, if it has one
 
 
@@ -49,6 +52,10 @@ class Line(NamedTuple):
     agreement: float
     size: list[int]  # of its masks: height, width
     labels: list[Label]
+
+    def known(self) -> list[int]:
+        """A discarded frame is unknown."""
+        return [label.frame for label in self.labels if label.verdict != "discarded"]
 
     def masks(self) -> dict[int, RLE]:
         """Of the frames that are known to show the object."""
@@ -83,13 +90,37 @@ def track_path(out: Path, scene: str, view: str, name: str) -> Path:
     return out / "labels" / file_name(scene) / file_name(view) / f"{file_name(name)}.jsonl"
 
 
-def heading(scene: str, view: str, name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    return {"format": FORMAT, "scene": scene, "view": view, "object": name, "settings": settings}
+def headings(scene: Scene, settings: dict[str, Any]) -> dict[tuple[str, str], Heading]:
+    """By object and camera. A track's inputs include the other cameras', which may check it."""
+    footage = footage_digests(scene)
+    result = {}
+    for name, tracks in scene.tracks.items():
+        anchors = {}
+        for camera, track in tracks.items():
+            frames = track.labelled.tolist()
+            anchors[camera] = [frames, label_checksums(track, frames)]
+        inputs = digest([[camera, anchors[camera], footage[name, camera]] for camera in tracks])
+        for camera in tracks:
+            names = {"format": FORMAT, "scene": scene.name, "view": camera, "object": name}
+            made_from = {"settings": settings, "anchors": anchors[camera], "inputs": inputs}
+            result[name, camera] = names | made_from
+    return result
 
 
-def read_heading(path: Path) -> dict[str, Any]:
+def read_heading(path: Path) -> Heading:
     with open(path, "rb") as file:
-        return json.loads(file.readline())
+        try:
+            return dict(json.loads(file.readline()))
+        except (TypeError, ValueError):
+            raise damaged(path) from None
+
+
+def remove_outdated(out: Path, current: Iterable[Heading]) -> None:
+    """The finished tracks that were made from other anchors or pictures."""
+    for heading in current:
+        path = track_path(out, heading["scene"], heading["view"], heading["object"])
+        if path.exists() and read_heading(path).get("inputs") != heading["inputs"]:
+            path.unlink()
 
 
 def damaged(path: Path) -> UserError:
@@ -129,35 +160,23 @@ def look_up(path: Path) -> KeptMasks:
     return mask
 
 
-class Journal:
+class TrackJournal(Journal):
     """One track's file as it grows. It takes its name only when it is whole."""
 
-    def __init__(self, path: Path, heading: dict[str, Any]) -> None:
-        self.path = path
-        self.partial = path.with_suffix(".unfinished")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        text = self.partial.read_bytes() if self.partial.exists() else b""
-        first_line = json.dumps(heading).encode() + b"\n"
-        if text.startswith(first_line):  # a kill may have cut the last line short
-            os.truncate(self.partial, text.rindex(b"\n") + 1)
-        else:
-            self.partial.write_bytes(first_line)
-        self.done = {line.start for line in read_lines(self.partial)}
-
-    def add(self, line: Line) -> None:
-        with open(self.partial, "ab") as file:
-            file.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+    def __init__(self, path: Path, heading: Heading) -> None:
+        super().__init__(path.with_suffix(".unfinished"), heading)
+        self.done = {start for start, *_ in self.kept}
 
     def finish(self) -> None:
-        self.partial.replace(self.path)
+        self.path.replace(self.path.with_suffix(".jsonl"))
 
 
 def parse_track(path: Path) -> tuple[Masks, list[int]]:
-    """Its masks and its known frames. A discarded frame is left out, and so is unknown."""
+    """Its masks and its known frames."""
     masks: Masks = {}
     known = []
     for line in read_lines(path):
-        known += [label.frame for label in line.labels if label.verdict != "discarded"]
+        known += line.known()
         for frame, mask in line.masks().items():
             height, width = mask["size"]
             masks[str(frame)] = mask_line(height, width, "rle", mask["counts"])
@@ -200,15 +219,37 @@ def merged(anchors: Track, between: Track) -> Track:
     return Track(visible, known, partial(either_mask, anchors, between), anchors.shape)
 
 
+def check_anchors(path: Path, anchors: Track, out: Path) -> None:
+    """Labels are only as good as the anchors that they came from. Adding others does no harm."""
+    heading = read_heading(path)
+    frames, checksums = heading.get("anchors", [[], []])  # 0.3.1 did not record them
+    if label_checksums(anchors, frames) != checksums:
+        track = f"{heading['scene']}/{heading['object']}"
+        raise UserError(
+            f"the anchors of {track} have changed since it was curated; "
+            f"run curate.py --out {out} --redo {track}"
+        )
+
+
 def with_labels(split: Split, out: Path) -> Split:
-    """The split, with every finished track of `out` filled in."""
+    """The split, with every finished track of `out` filled in. Its name says how many those are."""
     paths = {}
+    missing = 0
     for scene in split.scenes:
-        for name, camera, _ in scene.each_track():
+        for name, camera, anchors in scene.each_track():
             path = track_path(out, scene.name, camera, name)
-            if path.exists():
-                paths[scene.name, name, camera] = path.resolve()
+            if not path.exists():
+                missing += bool((np.diff(anchors.labelled) > 1).any())
+                continue
+            if not scene.is_benchmark:  # its masks are too many to decode, and nobody edits them
+                check_anchors(path, anchors, out)
+            paths[scene.name, name, camera] = path.resolve()
     curated = dict(zip(paths, read_tracks(list(paths.values())), strict=True))
+    if split.scenes and not any(len(track.known) for track in curated.values()):
+        raise UserError(
+            f"{out} has no curated frame of {split.name}; curate that, choose another --split, "
+            "or give the dataset itself"
+        )
 
     scenes = []
     for scene in split.scenes:
@@ -218,7 +259,8 @@ def with_labels(split: Split, out: Path) -> Split:
             if between is not None:
                 tracks[name][camera] = merged(anchors, between)
         scenes.append(replace(scene, tracks=tracks))
-    return replace(split, name=f"{split.name}, curated", scenes=scenes)
+    share = f"{len(paths)} of {len(paths) + missing} tracks curated" if missing else "curated"
+    return replace(split, name=f"{split.name}, {share}", scenes=scenes)
 
 
 def named_tracks(split: Split, names: tuple[str, ...]) -> list[Scene]:
@@ -246,20 +288,33 @@ def drop(scene: Scene, out: Path) -> None:
         path = track_path(out, scene.name, camera, name)
         if path.exists():
             remove(path.with_suffix(".unfinished"))
-            journal = Journal(path, read_heading(path) | {"dropped": True})
+            journal = TrackJournal(path, read_heading(path) | {"dropped": True})
             for line in read_lines(path):
                 gone = [label._replace(verdict="discarded", mask=None) for label in line.labels]
                 journal.add(line._replace(labels=gone))
             journal.finish()
 
 
-def write_masks(split: Split, out: Path) -> None:
+def in_memory(path: Path) -> Track:
+    """One file's frames, without the cache."""
+    masks: dict[int, RLE] = {}
+    known = []
+    for line in read_lines(path) if path.exists() else []:
+        masks |= line.masks()
+        known += line.known()
+    visible = np.array(sorted(masks), int)
+    return Track(visible, np.array(known, int), lambda frame: rle.decode(masks[frame]))
+
+
+def write_masks(scene: Scene, out: Path) -> None:
     """As PNGs, anchors too. A "not visible" frame is black, and an unknown one has no file."""
-    for scene in with_labels(split, out).scenes:
-        for name, camera, track in scene.each_track():
-            folder = out / "masks" / file_name(scene.name) / file_name(f"{camera}-{name}")
-            remove(folder)
-            empty = np.zeros(track.shape or scene.views[camera](0).shape[:2], bool)
-            for frame in track.labelled.tolist():
-                mask = track.mask(frame) if track.shows(frame) else empty
-                write_image(folder / f"{frame:05d}.png", mask)
+    for name, camera, anchors in scene.each_track():
+        track = merged(anchors, in_memory(track_path(out, scene.name, camera, name)))
+        folder = out / "masks" / file_name(scene.name) / file_name(f"{camera}-{name}")
+        if folder.exists():  # an earlier curation's frames may now be unknown
+            for frame in np.setdiff1d(np.arange(track.first, track.last), track.labelled):
+                (folder / f"{frame:05d}.png").unlink(missing_ok=True)
+        empty = np.zeros(track.shape or scene.views[camera](0).shape[:2], bool)
+        for frame in track.labelled.tolist():
+            mask = track.mask(frame) if track.shows(frame) else empty
+            write_image(folder / f"{frame:05d}.png", mask)

@@ -1,5 +1,6 @@
 """The Ego-Exo4D challenge's submission file: build one, check one, and look answers up in one."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,16 +18,23 @@ def evaluation_shape(height: int, width: int) -> tuple[int, int]:
     return int(height * ratio), int(width * ratio)
 
 
+def pair_keys(scene: Scene, name: str, way: str) -> list[str]:
+    """The evaluator wants each of an object's camera pairs, even if the source never shows it."""
+    return [f"{a}_{b}" for a, b in scene.camera_pairs(name) if direction(a, b) == way]
+
+
 def build(scenes: list[Scene], answers: Iterable[tuple[Query, rle.RLE, float]]) -> Submission:
     submission: Submission = {}
     for way in DIRECTIONS:
         results = {}
         for scene in scenes:
-            objects: dict[str, Any] = {name: {} for name in scene.tracks}
+            objects: dict[str, Any] = {}
+            for name in scene.tracks:
+                objects[name] = {key: {} for key in pair_keys(scene, name, way)}
             results[scene.name] = {"masks": objects, "subsample_idx": []}
         submission[way] = {"version": "xx", "challenge": "xx", "results": results}
     for q, mask, confidence in answers:
-        frames = object_answers(submission, q).setdefault(f"{q.source}_{q.target}", {})
+        frames = object_answers(submission, q)[f"{q.source}_{q.target}"]
         frames[str(q.frame)] = {"pred_mask": mask, "confidence": confidence}
     return submission
 
@@ -62,6 +70,10 @@ def check(submission: Submission, scenes: list[Scene]) -> list[str]:
             if not isinstance(take, dict) or "subsample_idx" not in take:
                 raise UserError(f'{where} lacks "subsample_idx"')
             same_names(where, "object", take.get("masks"), scene.tracks)
+            for name, answers in take["masks"].items():
+                for key in pair_keys(scene, name, way):
+                    if not isinstance(answers, dict) or key not in answers:
+                        raise UserError(f'{where} lacks "{key}" for {name}; add it, even if empty')
     for scene in scenes:
         for q in scene.queries():
             if direction(q.source, q.target) in ways:
@@ -82,6 +94,10 @@ def check_answer(submission: Submission, q: Query, native: tuple[int, int] | Non
     where = f"take {q.scene}, frame {q.frame} ({q.object}, {q.source} to {q.target})"
     try:
         mask, confidence = answer(submission, q)
+        if [type(side) for side in mask["size"]] != [int, int]:
+            raise ValueError(f"its size is {mask['size']} and must be two numbers, not text")
+        if not isinstance(mask["counts"], str | list):
+            raise ValueError("its counts must be COCO's run lengths")
         height, width = mask["size"]
         if native:
             wanted_height, wanted_width = evaluation_shape(*native)
@@ -89,10 +105,11 @@ def check_answer(submission: Submission, q: Query, native: tuple[int, int] | Non
                 raise ValueError(
                     f"its mask is {width}x{height} and must be {wanted_width}x{wanted_height}"
                 )
-        if not 0 <= confidence <= 1:
-            raise ValueError(f"its confidence is {confidence} and must be from 0 to 1")
+        if not isinstance(confidence, int | float) or not 0 <= confidence <= 1:
+            given = json.dumps(confidence)
+            raise ValueError(f"its confidence is {given} and must be a number from 0 to 1")
         rle.run_lengths(mask)
     except KeyError as error:
         raise UserError(f"the submission has no answer for {where}: {error} is missing") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise UserError(f"the submission is wrong at {where}: {error}") from None

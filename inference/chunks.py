@@ -38,7 +38,7 @@ class XTrackerConfig:
     checkpoint: Path | None = flag(None, "a model.safetensors (default: the shipped one)")
     size: int | None = flag(None, "the diptych's height (default: as trained)", least=32, most=2048)
     backbone: str | None = flag(None, "where the checkpoint's Wan2.1 is, if it has moved")
-    paper_sampler: bool = flag(False, "the paper's 50 steps at a guidance of 3.5")
+    paper_sampler: bool = flag(False, "the paper's 50 steps at a guidance of 3.5; on for Wan2.1")
 
 
 def prepare_for_inference(model: XTrack, dtype: torch.dtype) -> None:

@@ -58,7 +58,10 @@ def load_matcher(
 
 def load_tracker(method: str, typed: Overrides, runtime: Runtime) -> Tracker:
     if method == "xtrack":
-        cfg = override(XTrackerConfig(), typed)
-        sampler = PAPER_SAMPLER if cfg.paper_sampler else SamplerConfig()
-        return XTracker(cfg, override(sampler, typed), runtime)
+        tracker = XTracker(override(XTrackerConfig(), typed), SamplerConfig(), runtime)
+        # One step is known to be enough only for the small model.
+        is_wan = tracker.model.cfg.base != "none"
+        sampler = PAPER_SAMPLER if typed.get("paper_sampler", is_wan) else SamplerConfig()
+        tracker.sampler = override(sampler, typed)
+        return tracker
     return SamTracker(load_matcher(override(MatchConfig(), typed), runtime, ttt_settings(typed)))

@@ -14,6 +14,7 @@ from formats import rle, submission
 from formats.footage import Masklet
 from formats.images import write_image
 from formats.record import Split
+from scoring.caveats import of_takes
 from scoring.paired import write_rows
 from scoring.photos import Result, direction_of, instants, judge, query_row, summarise, table
 from scoring.report import draw_report, draw_track_report
@@ -62,10 +63,10 @@ def write_submission(path: Path, split: Split, results: list[Result]) -> None:
 
 
 def write_scores(
-    out: Path, split: Split, results: list[Result], above: float, pictures: bool
+    out: Path, split: Split, results: list[Result], above: float, caveats: list[str], pictures: bool
 ) -> None:
     """above: the confidence beyond which an answer says "visible"."""
-    summary = summarise(split, results, above)
+    summary = summarise(split, results, above, caveats)
     write_json(out / "metrics.json", summary)
     scenes = {scene.name: scene for scene in split.scenes + split.unread}
     labelled = [result for result in results if result.visible is not None]
@@ -88,7 +89,7 @@ def write_track_scores(
 
 
 def score_submission(
-    path: Path, truth: Path | None, split: Split, above: float, output: OutputConfig
+    path: Path, truths: list[Path], split: Split, above: float, output: OutputConfig
 ) -> None:
     if not split.has_submission:
         raise UserError("--score takes Ego-Exo4D submissions; give --truth or Ego-Exo4D as --data")
@@ -97,7 +98,7 @@ def score_submission(
     ways = submission.check(content, scenes)
     settings = {"score": fingerprint(path), "visible_above": above}
     outputs = ["metrics.json", "scores", "report.png"]
-    with open_run(output, "evaluate-score", settings, outputs, [path, truth]) as out:
+    with open_run(output, "evaluate-score", settings, outputs, [path, *truths]) as out:
         results = []
         for scene in tqdm(scenes, unit="take", disable=None):
             for queries, masks in instants(scene):
@@ -105,4 +106,4 @@ def score_submission(
                     if direction_of(q) in ways:
                         mask, confidence = submission.answer(content, q)
                         results.append(judge(scene, q, masks, mask, confidence))
-        write_scores(out, split, results, above, pictures=False)
+        write_scores(out, split, results, above, of_takes(split), pictures=False)

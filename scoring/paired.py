@@ -21,14 +21,17 @@ class Difference(NamedTuple):
     b: float
     change: float  # b - a
     error: float | None  # its standard error, which one scene cannot give
-    count: int  # of queries or tracks
+    queries: int  # or tracks
     scenes: int
 
 
 def write_rows(out: Path, method: str, rows: list[Row]) -> None:
     columns = list(rows[0]) if rows else QUESTION
     path = out / "scores" / f"{method}.csv"
-    with atomic(path) as partial, open(partial, "w", encoding="utf-8", newline="") as file:
+    with (
+        atomic(path) as partial,
+        open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows(rows)

@@ -197,7 +197,9 @@ def count_labelled(scenes: Iterable[Scene]) -> Counter[str]:
     return counts
 
 
-def summarise(split: Split, results: list[Result], above: float = 0.5) -> dict[str, Any]:
+def summarise(
+    split: Split, results: list[Result], above: float = 0.5, caveats: Sequence[str] = ()
+) -> dict[str, Any]:
     """metrics.json. Every figure is a plain mean over queries. The benchmark's `above` is 0.5."""
     scenes = {scene.name: scene for scene in split.scenes + split.unread}
     expected = count_labelled(scenes.values())
@@ -233,12 +235,14 @@ def summarise(split: Split, results: list[Result], above: float = 0.5) -> dict[s
     both = [summary[way]["iou"] for way in DIRECTIONS]
     summary["miou"] = None if None in both else mean(both)
     summary["skipped"] = split.skipped
+    summary["caveats"] = list(caveats)
     return summary
 
 
 def direction_rows(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The figures of each direction, and last those of "all"."""
-    return {way: row for way, row in summary.items() if way not in ("split", "miou", "skipped")}
+    others = ("split", "miou", "skipped", "caveats")
+    return {way: row for way, row in summary.items() if way not in others}
 
 
 def number(value: float | None) -> str:
@@ -255,6 +259,10 @@ def completeness(figures: dict[str, Any], noun: str) -> str:
 def skipped_lines(skipped: dict[str, str]) -> list[str]:
     """The first few; the JSON file has them all."""
     return [f"skipped {name} ({why})" for name, why in skipped.items()][:5]
+
+
+def closing_lines(summary: dict[str, Any]) -> list[str]:
+    return skipped_lines(summary["skipped"]) + [f"caveat: {text}" for text in summary["caveats"]]
 
 
 def benchmark_lines(summary: dict[str, Any]) -> list[str]:
@@ -307,4 +315,4 @@ def table(summary: dict[str, Any]) -> str:
             lines += list_lines(f"IoU by {title}:", entries)
     if total["va"] is not None and not total["absent_queries"]:
         lines.append('No object is absent in this data, so VA is only the recall of "visible".')
-    return "\n".join(lines + skipped_lines(summary["skipped"]))
+    return "\n".join(lines + closing_lines(summary))

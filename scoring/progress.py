@@ -1,30 +1,62 @@
-"""Work shared between ranks, and kept as it is done, so that a killed evaluation resumes."""
+"""Results kept as they are made, so that a killed evaluation resumes."""
 
 import json
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from common.errors import Unreadable
 from common.runtime import Runtime
+from formats.checksums import Read, digest, outline, still_gives, watching
+from formats.journal import Journal
 from formats.record import Scene, Split
+from scoring.sharing import share_out
 
 Jobs = Iterable[tuple[str, Callable[[], list[Any]]]]  # a name, and work that gives rows for JSON
 
 
-def read_journals(folder: Path) -> dict[tuple[str, str], list[Any]]:
-    """The rows of each finished job, by its scene and name. Each line holds one job."""
+class Worked(NamedTuple):
+    rows: list[Any]
+    fault: str | None  # why part of the scene is missing
+
+
+def finished_jobs(journal: Journal, scene: Scene) -> dict[str, list[Any]]:
+    """Each one's rows. There are none if anything that they read has changed since."""
     done = {}
-    for path in folder.glob("*.jsonl"):
-        whole_lines = path.read_text().split("\n")[:-1]  # a kill may have cut the last one short
-        for line in whole_lines:
-            scene, name, rows = json.loads(line)
-            done[scene, name] = rows
-    return done
+    noted: dict[Read, int] = {}
+    for name, reads, rows in journal.kept:
+        done[name] = rows
+        noted |= {tuple(read): checksum for read, checksum in reads}
+    if still_gives(scene, noted):
+        return done
+    tqdm.write(f"{scene.name} has changed, and is done again")
+    journal.clear()
+    return {}
+
+
+def work_on(jobs: Callable[[Scene], Jobs], folder: Path, scene: Scene, bar: tqdm) -> Worked:
+    journal = Journal(folder / f"{digest(scene.name)}.jsonl", [scene.name, outline(scene)])
+    done = finished_jobs(journal, scene)
+    rows = []
+    fault = None
+    with watching(scene) as noted:
+        for name, work in jobs(scene):
+            if name not in done:
+                try:
+                    done[name] = json.loads(json.dumps(work()))  # as a resumed run would read them
+                except Unreadable as error:
+                    tqdm.write(f"skipping part of {scene.name}: {error}")
+                    fault = f"damaged in part: {error}"
+                    continue
+                journal.add([name, list(noted.items()), done[name]])
+                noted.clear()
+            rows += done[name]
+            bar.update(len(done[name]))
+    return Worked(rows, fault)
 
 
 def work_through(
@@ -34,38 +66,18 @@ def work_through(
     folder: Path,
     runtime: Runtime,
 ) -> tuple[list[Any], Split]:
-    """Each rank takes some of the scenes. All return every row, in order, as JSON gives it back,
-    and the split with whatever could not be read listed as skipped.
+    """The ranks share the scenes. All return every row, in order, as JSON gives it back, and the
+    split with whatever could not be read listed as skipped.
 
     count: how many rows a scene will give.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    done = read_journals(folder)
-    runtime.gather(None)  # so that no rank takes another's fresh work for an earlier run's
-    if done:
-        kept = sum(len(rows) for rows in done.values())
-        runtime.print0(f"resuming with {kept} results kept")
-    mine = runtime.shard(split.scenes)
-    results: dict[str, list[Any]] = {scene.name: [] for scene in mine}
+    if any(folder.glob("*.jsonl")):
+        runtime.print0("resuming: results are kept where their pictures and masks are the same")
+    worked = share_out(split.scenes, partial(work_on, jobs, folder), count, runtime)
+    every_row = []
     skipped = dict(split.skipped)
-    bar = tqdm(total=sum(count(scene) for scene in mine), disable=runtime.hides_bars)
-    with bar, open(folder / f"{uuid.uuid4().hex}.jsonl", "w") as journal:
-        for scene in mine:
-            for name, work in jobs(scene):
-                rows = done.get((scene.name, name))
-                if rows is None:
-                    try:
-                        line = json.dumps([scene.name, name, work()])
-                    except Unreadable as error:
-                        tqdm.write(f"skipping part of {scene.name}: {error}")
-                        skipped[scene.name] = f"damaged in part: {error}"
-                        continue
-                    print(line, file=journal, flush=True)
-                    _, _, rows = json.loads(line)  # just as a resumed run would read them
-                results[scene.name] += rows
-                bar.update(len(rows))
-    for their_results, their_skipped in runtime.gather((results, skipped)):
-        results |= their_results
-        skipped |= their_skipped
-    every_row = [row for scene in split.scenes for row in results[scene.name]]
+    for scene, (rows, fault) in zip(split.scenes, worked, strict=True):
+        every_row += rows
+        if fault:
+            skipped[scene.name] = fault
     return every_row, replace(split, skipped=dict(sorted(skipped.items())))

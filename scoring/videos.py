@@ -10,9 +10,9 @@ from formats.footage import Masklet
 from formats.record import Scene, Split, Track, direction
 from formats.submission import DIRECTIONS
 from scoring import metrics
-from scoring.photos import at_scoring_size, completeness, mean, number, question, skipped_lines
+from scoring.photos import at_scoring_size, closing_lines, completeness, mean, number, question
 
-MAX_FRAMES = 600  # of a video, in the paper's protocol
+MAX_FRAMES = 600  # of a track, in the paper's protocol
 THRESHOLDS = (0.1, 0.3, 0.5, 0.7)  # the p of R@p
 ENOUGH = 0.001  # of the picture: the size from which CCMP reports working (its Figure 4)
 
@@ -55,22 +55,7 @@ class Outcome(NamedTuple):
         return cls(method, Task(*task), in_source, in_target)
 
 
-def sample_frames(scene: Scene, every_frame: bool, limit: int = MAX_FRAMES) -> np.ndarray:
-    """At most `limit` frames, spread evenly: the labelled ones, then those between them."""
-    known = [track.known for _, _, track in scene.each_track()]
-    labelled = np.unique(np.concatenate([np.zeros(0, int), *known]))
-    if len(labelled) > limit:
-        return labelled[np.linspace(0, len(labelled) - 1, limit).round().astype(int)]
-    if len(labelled) < 2 or not every_frame:
-        return labelled
-    if labelled[-1] - labelled[0] < limit:
-        return np.arange(labelled[0], labelled[-1] + 1)
-    steps = (limit - 1) // (len(labelled) - 1)
-    between = np.linspace(labelled[:-1], labelled[1:], steps + 1)
-    return np.unique(between.round().astype(int))
-
-
-def list_tasks(scene: Scene, frames: np.ndarray, objects: int | None) -> list[Task]:
+def list_tasks(scene: Scene, objects: int | None = None) -> list[Task]:
     """Each object and pair of cameras with a mask to ask with, and two labelled frames to score."""
     tasks = []
     for name, tracks in list(scene.tracks.items())[:objects]:
@@ -78,21 +63,60 @@ def list_tasks(scene: Scene, frames: np.ndarray, objects: int | None) -> list[Ta
         if scene.has_one_camera:
             pairs += [(camera, None) for camera in tracks]
         for source, target in pairs:
-            shown = np.intersect1d(tracks[source].visible, frames)
-            labelled = np.intersect1d(tracks[target or source].known, frames)
-            if len(shown) > 0 and len(labelled) > 1:
+            if len(tracks[source].visible) > 0 and len(tracks[target or source].known) > 1:
                 tasks.append(Task(scene.name, name, source, target))
     return tasks
 
 
-def query_frame(track: Track, frames: np.ndarray) -> int:
+def readable_frames(scene: Scene, every_frame: bool) -> np.ndarray:
+    """From the scene's first label to its last. every_frame: or else only the labelled ones."""
+    by_track = [track.labelled for _, _, track in scene.each_track()]
+    labelled = np.unique(np.concatenate([np.zeros(0, int), *by_track]))
+    return np.arange(labelled[0], labelled[-1] + 1) if every_frame and len(labelled) else labelled
+
+
+def tracks_of(scene: Scene, task: Task) -> list[Track]:
+    """In the source and in any target."""
+    return [scene.tracks[task.object][camera] for camera in (task.source, task.target) if camera]
+
+
+def labelled_places(scene: Scene, task: Task, frames: np.ndarray) -> np.ndarray:
+    """Where in `frames` either camera has a label of the task's object."""
+    labelled = np.concatenate([track.labelled for track in tracks_of(scene, task)])
+    return frames.searchsorted(np.unique(labelled))
+
+
+def whole_track(scene: Scene, task: Task, every_frame: bool) -> range:
+    labelled = labelled_places(scene, task, readable_frames(scene, every_frame))
+    return range(labelled[0], labelled[-1] + 1)
+
+
+def query_frame(track: Track) -> int:
     """The first frame with enough of the object to mark, or failing that the one with the most."""
     areas = {}
-    for frame in np.intersect1d(track.visible, frames).tolist():
+    for frame in track.visible.tolist():
         areas[frame] = track.mask(frame).mean()
         if areas[frame] >= ENOUGH:
             return frame
     return max(areas, key=lambda frame: areas[frame])
+
+
+def window(scene: Scene, task: Task, frames: np.ndarray, limit: int = MAX_FRAMES) -> range:
+    """The part of `frames` to track through: a short track whole, and `limit` frames of a long one.
+
+    The paper's text thins a long track evenly, but the model is trained on consecutive frames, and
+    those are what the authors' result videos show. Ours start at the query, or end with the track.
+    """
+    labelled = labelled_places(scene, task, frames)
+    query = frames.searchsorted(task.frame)
+    start = min(query, labelled[-1] + 1 - limit)
+    inside = labelled[(start <= labelled) & (labelled < start + limit)]
+    # Where labels are very sparse, it grows until there are two to score.
+    scored = frames.searchsorted(tracks_of(scene, task)[-1].known)
+    if np.isin(scored, inside).sum() < 2:
+        nearest_first = scored[np.abs(scored - query).argsort(kind="stable")]
+        inside = np.union1d(inside, nearest_first[:2])
+    return range(inside[0], inside[-1] + 1)
 
 
 def score_masklet(
@@ -229,7 +253,7 @@ def method_figures(outcomes: list[Outcome], sequence: int, knows_absence: bool) 
 
 
 def summarise_tracks(
-    split: Split, outcomes: list[Outcome], methods: list[str], expected: int, sequence: int
+    split: Split, outcomes: list[Outcome], methods: list[str], sequence: int, caveats: list[str]
 ) -> dict[str, Any]:
     """metrics.json: the first method's figures at the top, and every method's under "methods"."""
     by_method = {}
@@ -237,6 +261,7 @@ def summarise_tracks(
         own = [outcome for outcome in outcomes if outcome.method == method]
         by_method[method] = method_figures(own, sequence, split.knows_absence)
     done = len(outcomes) // len(methods)
+    expected = sum(len(list_tasks(scene)) for scene in split.scenes + split.unread)
     return {
         "split": split.name,
         "sequence": sequence,
@@ -244,6 +269,7 @@ def summarise_tracks(
         "expected_tracks": expected,
         "partial": done < expected or bool(split.skipped),
         "skipped": split.skipped,
+        "caveats": caveats,
         **by_method[methods[0]],
         "methods": by_method,
     }
@@ -272,4 +298,4 @@ def track_table(summary: dict[str, Any]) -> str:
         for name, row in rows_to_show(by_subset).items():
             numbers = "".join(number(row[key]) for key in columns)
             lines.append(f"{method:19}{name:11}{numbers}{row['tracks']:9}")
-    return "\n".join(lines + skipped_lines(summary["skipped"]))
+    return "\n".join(lines + closing_lines(summary))

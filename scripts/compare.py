@@ -13,12 +13,12 @@ DIRECTIONS = ("ego-exo", "exo-ego", "ego-ego", "exo-exo")
 
 
 def table(differences: dict[str, Difference]) -> str:
-    titles = ["A", "B", "B - A", "error", "count", "scenes"]
+    titles = ["A", "B", "B - A", "error", "queries", "scenes"]
     lines = [" " * 14 + "".join(title.rjust(9) for title in titles)]
     for measure, d in differences.items():
         error = "-" if d.error is None else f"{d.error:.4f}"
         means = f"{d.a:9.4f}{d.b:9.4f}{d.change:+9.4f}"
-        lines.append(f"{measure:14}{means}{error:>9}{d.count:9}{d.scenes:9}")
+        lines.append(f"{measure:14}{means}{error:>9}{d.queries:9}{d.scenes:9}")
     lines.append("The standard error is over scenes. It does not cover the luck of training.")
     if min(d.scenes for d in differences.values()) < 10:
         lines.append("With fewer than ten scenes the error is itself uncertain.")

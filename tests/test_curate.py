@@ -4,18 +4,20 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from conftest import EXACT, launch, run
-from helpers import Still
+from helpers import Still, coded_scene
 from PIL import Image
 
 import curate
 from common.errors import UserError
 from common.files import fingerprint
 from common.masks import jaccard
+from common.runtime import Runtime
 from curate import (
     NO_SCORES,
     Chunk,
@@ -31,6 +33,7 @@ from curate import (
     unless_lost,
     unreliable_frames,
 )
+from formats import rle
 from formats.images import read_ids, write_ids
 from formats.labels import read_heading, read_lines
 from formats.record import Track
@@ -124,6 +127,63 @@ def test_a_killed_run_resumes_without_repeating_a_chunk(quick, monkeypatch):
     assert len(made) == 1 + sum(text.count(b"\n") - 1 for text in contents("whole").values())
 
 
+@pytest.mark.parametrize("changed", ["masks/exo/00002.png", "views/exo.mp4"])
+def test_a_resumed_run_makes_again_only_the_scene_that_changed(quick, monkeypatch, changed):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(curate, "report", killed)
+    with pytest.raises(KeyboardInterrupt):
+        run("curate", *quick, "--out", "out")
+    before = contents("out")
+    monkeypatch.setattr(curate, "report", lambda *_: "")
+    monkeypatch.chdir(shutil.copytree(".", Path.cwd().with_suffix(".moved")))
+    shutil.copy(f"sparse/scene-2-0002/{changed}", f"sparse/scene-2-0001/{changed}")
+    Still.encoded = 0
+    run("curate", *quick, "--out", "out")
+    assert 0 < Still.encoded <= 2 * 6
+    run("curate", *quick, "--out", "fresh")
+    assert before != contents("out") == contents("fresh")
+
+
+def test_labels_say_how_much_is_curated_and_are_refused_once_an_anchor_is_replaced(
+    quick, monkeypatch
+):
+    monkeypatch.setattr(curate, "report", lambda *_: "")
+    run("curate", *quick, "--out", "out")
+    assert read_split(Path("out"), "train").name == "sparse, curated"
+    shutil.rmtree("out/labels/scene-2-0002")
+    assert read_split(Path("out"), "train").name == "sparse, 8 of 12 tracks curated"
+    anchor = Path("sparse/scene-2-0000/masks/exo/00002.png")
+    write_ids(anchor, np.roll(read_ids(anchor), 3, axis=1))
+    with pytest.raises(UserError, match="--redo scene-2-0000/1"):
+        read_split(Path("out"), "train")
+    run("curate", "--out", "out", "--redo", "scene-2-0000", *EXACT)
+    assert len(read_split(Path("out"), "train").scenes) == 3
+
+
+def test_with_vggt_a_candidate_unlike_the_object_fails_whatever_all_patches_share(monkeypatch):
+    """The left half of both views is the object. Both candidates are of the ego view's right."""
+    features = torch.randn(16, 8, 8) * 0.1 + 20
+    features[:8, :, :4] += 1
+    features[8:, :, 4:] += 1
+    extractor = SimpleNamespace(
+        vggt=True, across=lambda *_: [features, features], around=lambda _, mask: (features, mask)
+    )
+    monkeypatch.setattr("curate.VideoSam", Still)
+    monkeypatch.setattr("curate.FeatureExtractor", lambda *_: extractor)
+    left = np.tile(np.arange(120) < 60, (80, 1))
+    top = np.arange(80)[:, None] < 40
+    anchors = np.array([0, 2])
+    track = Track(anchors, anchors, lambda frame: ~left & (top if frame else ~top))
+    scene = replace(coded_scene(0), tracks={"1": {"ego": track}})
+    propagator = curate.Propagator(curate.CurateConfig(), CHECKS, Runtime())
+    for exo_mask, verdict in [(left, "discarded"), (~left, "repaired")]:
+        exo = {("exo", "1"): {1: rle.encode(exo_mask)}.get}
+        [(_, _, evidence)] = propagator.examine(scene, "ego", [Chunk(0, 2, "1")], exo)
+        assert decide(evidence, CHECKS)[0][0] == verdict
+
+
 def test_a_bad_take_is_reported_and_the_rest_are_done(quick, capsys):
     video = Path("sparse/scene-2-0001/views/ego.mp4")
     video.write_bytes((whole := video.read_bytes())[:900])
@@ -145,6 +205,16 @@ def test_a_track_can_be_dropped_and_made_again(quick):
     assert contents("out") == first
     run("curate", "--out", "out", "--redo", "scene-2-0000/1", "--no-geometric", *EXACT)
     assert not read_heading(Path("out/labels/scene-2-0000/ego/1.jsonl"))["settings"]["geometric"]
+
+
+def test_dropping_a_track_removes_its_masks_and_no_file_of_the_users(quick, monkeypatch):
+    monkeypatch.setattr(curate, "report", lambda *_: "")
+    run("curate", *quick, "--save-masks", "--out", "out")
+    folder = Path("out/masks/scene-2-0000/exo-1")
+    assert (folder / "00001.png").exists()
+    (folder / "notes.txt").write_text("mine")
+    run("curate", "--out", "out", "--drop", "scene-2-0000/1")
+    assert sorted(path.stem for path in folder.iterdir()) == ["00000", "00002", "00005", "notes"]
 
 
 def test_a_label_added_later_wins_over_the_curated_one(quick):
@@ -171,6 +241,10 @@ def test_refusals(quick, clips):
         ([*quick, "--out", "out"], "finished run"),
         (["--out", "out", "--drop", "scene/9"], "no track scene/9"),
         (["--out", "elsewhere", "--redo", "a/b"], "give their folder"),
+        ([*quick, "--split", "val"], "--split is for benchmarks"),
+        ([*quick, "--vggt-layer", 3], "does nothing without VGGT"),
+        ([*quick, "--no-semantic", "--semantic-above", 0.5], "is for the semantic check"),
+        (["--out", "out", "--drop", "scene-2-0000", "--size", 256], "does nothing with --drop"),
     ]:
         with pytest.raises(UserError, match=message):
             run("curate", *flags)

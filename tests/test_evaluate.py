@@ -4,24 +4,32 @@ import json
 import re
 import shutil
 from collections import Counter
-from functools import partial
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import EXACT, VECTORS, launch, run
-from helpers import Still
+from helpers import Still, coded_scene
 from miniatures import dump, write_benchmarks
 
 import evaluate
 from common.errors import UserError
 from common.masks import nearest
+from common.runtime import Runtime
 from formats import annotations, mask_index, rle
+from formats.images import read_ids, write_ids
+from formats.record import Split
 from formats.splits import read_split
-from formats.submission import evaluation_shape
+from formats.submission import check, evaluation_shape
+from inference.start import load_tracker
+from scoring.caveats import of_takes
 from scoring.outputs import write_submission
+from scoring.paired import read_rows
 from scoring.photos import instants, judge, summarise
-from scoring.videos import sample_frames
+from small.xtrack import SmallXTrackConfig
+from training.checkpoint import new_xtrack, save_model
 
 TINY = ["--checkpoint", VECTORS / "tiny_container.pth", "--size", 64]
 QUICK = ["--steps", 2, "--batch", 2, "--val-count", 2]
@@ -81,6 +89,9 @@ def test_one_direction_can_be_scored_alone():
         ),
         (lambda frames: frames["120"]["pred_mask"].update(counts="0P2"), "do not fill"),
         (lambda frames: frames["120"].update(confidence=float("nan")), "from 0 to 1"),
+        (lambda frames: frames["120"].update(confidence=None), "is null and must be a number"),
+        (lambda frames: frames["120"]["pred_mask"].update(size=["270", "480"]), "not text"),
+        (lambda frames: frames["120"]["pred_mask"].update(counts=[10**30]), "too large"),
     ],
 )
 def test_a_bad_submission_is_refused_with_its_take_and_frame(spoil, cause):
@@ -220,7 +231,11 @@ def test_a_download_without_test_annotations_trains_and_scores_val(root, tmp_pat
     )
     assert list(load("trained/skipped.json")) == ["uid-withdrawn"]
     run("evaluate", "--data", copy, *TINY, "--out", "out")
-    assert load("out/metrics.json")["split"] == "val"
+    ours = load("out/metrics.json")
+    assert ours["split"] == "val"
+    takes, small, visibility, seen = ours["caveats"]
+    assert "448-pixel" in small
+    assert "not the benchmark's list" in takes and "absent" in visibility and "of val" in seen
 
 
 def test_a_damaged_mask_costs_only_its_own_frame(root, tmp_path):
@@ -235,49 +250,153 @@ def test_a_damaged_mask_costs_only_its_own_frame(root, tmp_path):
     assert "frame 0" in ours["skipped"]["uid-3"] and ours["all"]["partial"]
 
 
-def test_a_killed_evaluation_resumes_on_two_processes_to_the_same_files(root, monkeypatch):
+def kill_evaluation(monkeypatch, flags, after):
+    """Returns the scenes of the frames that are predicted from then on."""
+    predict_instant = evaluate.predict_instant
+    scenes = []
+
+    def counted(matcher, scene, *arguments):
+        scenes.append(scene.name)
+        if len(scenes) == stop:
+            raise KeyboardInterrupt
+        return predict_instant(matcher, scene, *arguments)
+
+    monkeypatch.setattr(evaluate, "predict_instant", counted)
+    stop = after + 1
+    with pytest.raises(KeyboardInterrupt):
+        run("evaluate", *flags)
+    stop = None
+    scenes.clear()
+    return scenes
+
+
+def assert_same_scores(a, b):
+    """Another process has other threads, which may round a sum otherwise and so flip a pixel."""
+    ours, theirs = read_rows(Path(a)), read_rows(Path(b))
+    assert list(ours) == list(theirs) != []
+    for question, row in ours.items():
+        assert row == pytest.approx(theirs[question], abs=2e-3)
+
+
+def test_a_killed_evaluation_resumes_on_two_processes_to_the_same_scores(root, monkeypatch):
     flags = ["--data", root / "download", *TINY, *EXACT]
     run("evaluate", *flags, "--out", "whole")
-    predict_instant, calls = evaluate.predict_instant, []
-
-    def killed_at_the_second(*arguments):
-        if calls:
-            raise KeyboardInterrupt
-        calls.append(1)
-        return predict_instant(*arguments)
-
-    monkeypatch.setattr(evaluate, "predict_instant", killed_at_the_second)
-    with pytest.raises(KeyboardInterrupt):
-        run("evaluate", *flags, "--out", "broken")
-    with open(next(Path("broken/progress").iterdir()), "a") as journal:
-        journal.write('[[["uid-2", 30, "ar')
+    kill_evaluation(monkeypatch, [*flags, "--out", "broken"], after=1)
+    [path] = Path("broken/progress").glob("*.jsonl")
+    with open(path, "a") as journal:
+        journal.write('["30", [[["ar')
     done = launch("evaluate", *flags, "--out", "broken", processes=2)
-    assert done.returncode == 0 and "resuming" in done.stdout, done.stderr
-    assert load("broken/metrics.json") == load("whole/metrics.json")
+    assert done.returncode == 0, done.stderr
+    assert "resuming" in done.stdout and "has changed" not in done.stdout
+    assert_same_scores("broken", "whole")
 
 
-@pytest.mark.parametrize(("layout", "frames"), [("download", [0, 15, 30]), ("segswap", [0, 30])])
-def test_video_methods_run_on_ego_exo4d_tracks(root, monkeypatch, layout, frames):
-    monkeypatch.setattr(evaluate, "sample_frames", partial(sample_frames, limit=3))
-    run(
-        "evaluate",
-        "--data",
-        root / layout,
-        "--split",
-        "val",
-        "--method",
-        "joint",
-        "--objects",
-        1,
-        "--size",
-        224,
-        "--save-masks",
-        "--out",
-        "out",
-    )
+def test_after_a_move_only_the_scene_whose_mask_changed_is_done_again(photos, monkeypatch):
+    monkeypatch.setattr("scoring.outputs.draw_report", lambda *_: None)
+    shutil.copytree(photos, "checkout/data")
+    monkeypatch.chdir("checkout")
+    flags = [*TINY, *EXACT, "--no-refine", "--data"]
+    predicted = kill_evaluation(monkeypatch, [*flags, Path.cwd() / "data", "--out", "out"], after=3)
+    journals = [path.read_text().splitlines() for path in Path("out/progress").glob("*.jsonl")]
+    finished = [json.loads(lines[0])[0] for lines in journals if len(lines) > 1]
+    monkeypatch.chdir(shutil.copytree(".", "../moved", copy_function=shutil.copy))
+    mask = Path("data", finished[0], "masks/exo.png")
+    write_ids(mask, np.roll(read_ids(mask), 9, axis=1))
+    run("evaluate", *flags, Path.cwd() / "data", "--out", "out")
+    assert not Path("out/progress").exists()
+    assert len(predicted) == 2 and finished[0] in predicted
+    run("evaluate", *flags, "data", "--out", "fresh")
+    assert load("out/metrics.json") == load("fresh/metrics.json")
+
+
+@pytest.mark.parametrize(("layout", "frames"), [("download", [*range(31)]), ("segswap", [0, 30])])
+def test_video_methods_run_on_ego_exo4d_tracks(root, layout, frames):
+    method = ["joint", "--size", 224] if layout == "segswap" else ["xtrack", "--size", 32]
+    flags = ["--data", root / layout, "--split", "val", "--objects", 1, "--save-masks"]
+    run("evaluate", *flags, "--method", *method, "--out", "out")
     ours = load("out/metrics.json")
-    assert ours["tracks"] == 2 and ours["all"]["query_view"]["j"] > 0.5
+    assert ours["tracks"] == 2
+    assert layout == "download" or ours["all"]["query_view"]["j"] > 0.5
+    assert any("only the labelled frames" in c for c in ours["caveats"]) == (layout == "segswap")
     assert [int(path.stem) for path in sorted(Path("out/masks/uid-1").glob("aria*/*"))] == frames
+
+
+def test_a_result_says_which_of_its_scenes_trained_or_chose_the_checkpoint(photos, capsys):
+    run("train", "--stage", 2, "--data", photos, *TINY, *QUICK, "--out", "trained")
+    run("evaluate", "--data", photos, "--checkpoint", "trained", "--no-refine", "--out", "out")
+    trained, chose = load("out/metrics.json")["caveats"]
+    assert trained.startswith("3 of these 4 scenes trained")
+    assert chose.startswith("1 of these 4 scenes chose")
+    assert f"caveat: {trained}\ncaveat: {chose}" in capsys.readouterr().out
+
+
+def test_only_a_list_as_long_as_the_benchmarks_passes_for_it():
+    for takes, caveats in [(295, 0), (296, 1)]:
+        skipped = {str(i): "missing" for i in range(takes)}
+        assert len(of_takes(Split("test", "egoexo", [], skipped))) == caveats
+
+
+def test_a_submission_has_a_key_for_a_camera_that_never_shows_the_object():
+    scene = replace(coded_scene(0, frames=1, hidden=[0]), layout="egoexo")
+    write_submission(Path("ours.json"), Split("test", "egoexo", [scene]), [])
+    content = load("ours.json")
+    answers = content["exo-ego"]["results"]["0"]["masks"]["1"]
+    assert answers == {"exo_ego": {}}
+    answers.clear()
+    with pytest.raises(UserError, match='lacks "exo_ego"'):
+        check(content, [scene])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--score s.json --truth t.json --ttt",
+        "--score s.json --truth t.json --checkpoint model",
+        "--score s.json --truth t.json --data data",
+        "--data PHOTOS --truth t.json",
+        "--data PHOTOS --split test",
+        "--data PHOTOS --splits split.json",
+        "--data PHOTOS --sequence 5",
+        "--data PHOTOS --memories 3",
+        "--data PHOTOS --no-refine --sam other",
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(flags, photos):
+    words = [str(photos) if word == "PHOTOS" else word for word in flags.split()]
+    idle = [word for word in words if word.startswith("--")][-1]
+    with pytest.raises(UserError, match=f"^{idle} .*leave it out"):
+        run("evaluate", *words)
+
+
+def test_a_wan_checkpoint_is_sampled_as_in_the_paper_unless_a_flag_says_otherwise(tiny_wan):
+    model = new_xtrack(SmallXTrackConfig(base=str(tiny_wan), rank=2), torch.zeros(4, 24))
+    save_model(Path("wan.safetensors"), model)
+    wan = {"checkpoint": Path("wan.safetensors")}
+    for typed, expected in [
+        (wan, (50, 3.5)),
+        (wan | {"steps": 4}, (4, 3.5)),
+        (wan | {"paper_sampler": False}, (1, 1.0)),
+        ({}, (1, 1.0)),
+    ]:
+        assert astuple(load_tracker("xtrack", typed, Runtime()).sampler) == expected
+
+
+def test_calibration_on_ego_exo4d_scores_the_anchors_that_it_hid(root, tiny_dino, monkeypatch):
+    monkeypatch.setattr("curate.VideoSam", Still)
+    copy = shutil.copytree(root / "download", Path("copy"))
+    relations = load(path := copy / "annotations/relations_train.json")
+    for track in relations["annotations"]["uid-0"]["object_masks"]["stainless bowl_0"].values():
+        masks = track["annotation"]
+        masks |= {"2": masks["0"], "4": masks["0"]}
+        del masks["30"]
+        track["annotated_frames"] = [0, 2, 4, 6, 8]
+    dump(path, relations)
+    flags = ["--dino", tiny_dino, "--vggt", "none", "--objects", 1]
+    run("calibrate", "--data", copy, *flags, "--out", "out")
+    assert load("out/run.json")["settings"]["size"] == 1024  # the paper preset's
+    # The anchor's mask stays put: right at frame 2, and wrong at 6, which lacks the object.
+    plain = load("out/calibration.json")["forward propagation"]
+    assert plain == pytest.approx({"kept": 1, "wrong": 0.5, "j": 0.5}, abs=0.05)
 
 
 def test_curated_ego_exo4d_reads_back_at_the_labels_size_and_stores_no_frame_between(
@@ -292,6 +411,8 @@ def test_curated_ego_exo4d_reads_back_at_the_labels_size_and_stores_no_frame_bet
         assert not track.shows(1) or track.mask(1).shape == track.mask(0).shape
         assert {path.stem for path in scene.views[camera].folder.iterdir()} <= {"0", "30"}
     assert any(track.shows(1) for *_, track in scene.each_track())
+    with pytest.raises(UserError, match="no curated frame of test"):
+        read_split(Path("labels"), "test")
 
 
 @pytest.mark.parametrize(

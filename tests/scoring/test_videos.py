@@ -3,7 +3,16 @@ import pytest
 
 from formats.record import Scene, Track
 from scoring import metrics
-from scoring.videos import FrameScore, Outcome, Task, figures, query_frame, sample_frames, subsets
+from scoring.videos import (
+    FrameScore,
+    Outcome,
+    Task,
+    figures,
+    query_frame,
+    readable_frames,
+    subsets,
+    window,
+)
 
 
 def scores(js, area=0.1):
@@ -60,22 +69,39 @@ def test_the_subsets_of_tables_3_and_5():
     }
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_at_most_600_frames_and_every_label_that_fits(seed):
-    rng = np.random.default_rng(seed)
-    labelled = np.sort(rng.permutation(1500)[: int(1200 ** rng.random())]) * rng.choice([1, 30])
-    frames = sample_frames(Scene("", {}, {"1": {"ego": Track(labelled, labelled, None)}}), True)
-    assert (
-        len(frames) <= 600
-        and (np.diff(frames) > 0).all()
-        and list(frames[[0, -1]]) == list(labelled[[0, -1]])
-    )
-    assert np.isin(labelled, frames).sum() == min(len(labelled), 600)
+def tracked(labelled, query, other=(0, 5400), every_frame=True):
+    """The frames used for one track, in a three-minute scene that another object spans."""
+    tracks = {
+        name: dict.fromkeys(("ego", "exo"), Track(np.array(frames), np.array(frames), None))
+        for name, frames in (("1", labelled), ("2", other))
+    }
+    scene = Scene("", {}, tracks)
+    frames = readable_frames(scene, every_frame)
+    return frames[window(scene, Task("", "1", "ego", "exo", query), frames)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("labelled", "query", "first", "last"),
+    [
+        (range(1000, 1300), 1100, 1000, 1299),  # short, so whole
+        (range(5400), 90, 90, 689),
+        (range(5400), 5300, 4800, 5399),
+        (range(0, 5400, 30), 60, 60, 630),  # no frame is tracked beyond the last that is scored
+        ([0, 1000, 3000], 1000, 0, 1000),  # too sparse for two labels in 600 frames
+    ],
+)
+def test_a_track_is_followed_through_consecutive_frames(labelled, query, first, last):
+    assert tracked(labelled, query) == list(range(first, last + 1))
+
+
+def test_without_the_frames_between_labels_the_window_counts_labelled_ones():
+    labelled = list(range(0, 30_000, 30))
+    assert tracked(labelled, 30, every_frame=False) == labelled[1:601]
 
 
 def test_the_query_is_the_first_frame_with_enough_to_mark():
     def chosen(*pixels):
         frames = np.arange(len(pixels))
-        return query_frame(Track(frames, frames, lambda i: np.arange(10_000) < pixels[i]), frames)
+        return query_frame(Track(frames, frames, lambda i: np.arange(10_000) < pixels[i]))
 
     assert [chosen(10, 500), chosen(3, 20, 500), chosen(3, 8, 5)] == [0, 1, 1]
