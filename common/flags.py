@@ -8,6 +8,9 @@ import argparse
 import dataclasses
 import difflib
 import math
+import os
+import re
+import sys
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
@@ -40,11 +43,25 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help")
 
 
+def arguments() -> list[str]:
+    """The command line, with the values mended that a shell has split or argparse would misread."""
+    words: list[str] = []
+    for word in sys.argv[1:]:
+        last = words[-1] if words else ""
+        if re.fullmatch(r"--[^=]+", last) and re.match(r"-\.?\d", word):  # --box -5,0,9,9
+            words[-1] += f"={word}"
+        elif re.search(r"\d,$", last) and re.match(r"-?\.?\d", word):  # --point 260, 135
+            words[-1] += word
+        else:
+            words.append(word)
+    return words
+
+
 def peek(setting: str, default: str) -> list[str]:
     """The values typed for one flag, unchecked, where it decides which other flags there are."""
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument(spelling(setting), action="append", dest="values")
-    return parser.parse_known_args()[0].values or [default]
+    return parser.parse_known_args(arguments())[0].values or [default]
 
 
 def parse(
@@ -60,9 +77,14 @@ def parse(
     foreign: the configs of methods other than `method`, whose flags are refused by name.
     """
     parser, known = make_parser(description, configs, without)
-    typed, unknown = parser.parse_known_args()
+    typed, unknown = parser.parse_known_args(arguments())
     if not unknown:
         return vars(typed)
+    if not re.match(r"-+[A-Za-z]", unknown[0]):
+        raise UserError(
+            f"{unknown[0]} belongs to no flag; join numbers with commas, as in 260,135, and put a "
+            "path with spaces in quotes"
+        )
     name = unknown[0].partition("=")[0]
     if name in make_parser(None, foreign, without)[1]:
         raise UserError(f"{name} is not a setting of {method}; leave it out, or check --method")
@@ -114,7 +136,8 @@ def options(setting: dataclasses.Field, kind: Any) -> dict[str, Any]:
         return result | {"choices": choices, "type": type(choices[0]), "metavar": None}
     if kind in (int, float):
         return result | {"type": bounded(kind, *setting.metadata["range"])}
-    return result | {"type": kind}
+    # A shell leaves the ~ of --out=~/results as it is.
+    return result | {"type": lambda text: kind(os.path.expanduser(text))}
 
 
 def bounded(kind: type, least: float, most: float) -> Callable[[str], float]:
