@@ -14,10 +14,10 @@ which is CCMP and SAM 2 checking each other. Both are in inference/.
 In Python: load().find(source, mask, target), with `load` from this file.
 """
 
-from common.startup import relax_gc
+from common.startup import before_imports
 
 if __name__ == "__main__":
-    relax_gc()  # before torch loads
+    before_imports()
 
 import math
 import time
@@ -33,12 +33,12 @@ from tqdm import tqdm
 
 from common.errors import UserError, run_script
 from common.files import fingerprint, write_json
-from common.flags import Overrides, flag, override, parse, peek
+from common.flags import Overrides, flag, override, parse, peek, spelling
 from common.masks import bounding_box
 from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, Runtime, choose_runtime, start
 from formats.footage import Footage, Masklet
-from formats.frames import clock, is_photo, open_frames
+from formats.frames import Frames, clocks, frame_names, is_photo, open_input
 from formats.images import ImageLike, read_ids, read_photo, read_query, size_text, write_image
 from formats.overlay import draw_answer, write_overlay_video
 from formats.record import direction
@@ -55,6 +55,8 @@ from inference.start import (
 )
 from pretrained.sam import load_image_sam
 from render.dataset import built_in, scene_name
+from training.checkpoint import SHIPPED_XTRACK
+from ttt import TTTConfig
 
 # The Python interface.
 
@@ -73,25 +75,17 @@ class Finder:
     A photo or a mask is a path, a Pillow image or an array. Bad input raises UserError.
     """
 
-    def __init__(self, matcher: Matcher) -> None:
+    def __init__(self, matcher: Matcher, ttt: TTTConfig | None = None) -> None:
         self.matcher = matcher
+        self.ttt = ttt
 
-    def find(
-        self, source: ImageLike, mask: ImageLike, target: ImageLike, task: str = "ego-exo"
-    ) -> Answer:
-        """Where is the object that `mask` marks in `source`, in `target`?
-
-        task: ego-exo, exo-ego, ego-ego or exo-exo. It sets K and T for the command's --ttt.
-        """
-        [answer] = self.find_all(source, [mask], target, task)
+    def find(self, source: ImageLike, mask: ImageLike, target: ImageLike) -> Answer:
+        """Where is the object that `mask` marks in `source`, in `target`?"""
+        [answer] = self.find_all(source, [mask], target)
         return answer
 
     def find_all(
-        self,
-        source: ImageLike,
-        masks: Sequence[ImageLike],
-        target: ImageLike,
-        task: str = "ego-exo",
+        self, source: ImageLike, masks: Sequence[ImageLike], target: ImageLike
     ) -> list[Answer]:
         """The same for several objects, which share the work. Separate ones get separate things."""
         matcher = self.matcher
@@ -99,7 +93,7 @@ class Finder:
         there = matcher.picture(read_photo(target))
         queries = [read_query(mask, here.photo) for mask in masks]
         answers = []
-        for match in matcher(here, queries, there, matcher.ttt.get(task)):
+        for match in matcher(here, queries, there, self.ttt):
             visible = matcher.believes(match)
             mask = match.mask if visible else np.zeros_like(match.mask)
             answers.append(Answer(mask, visible, match.confidence, match.mask, match.runner_up))
@@ -132,7 +126,7 @@ class PredictFlags:
     sam: str = flag(MatchConfig.sam, "SAM 2, by hub name or path")
     method: Method | None = flag(None, "default: ccmp for photos, else joint; --help follows it")
     frame: int = flag(0, "the source's frame that the query marks, counted from 0")
-    offset: float = flag(0.0, "seconds by which the target started later", least=-math.inf)
+    offset: float | None = flag(None, "seconds by which the target started later", least=-math.inf)
     fps: float | None = flag(
         None, "a frame folder's rate (default: the other video's, or 30)", least=0.01
     )
@@ -165,6 +159,15 @@ def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
     except ValueError:
         raise UserError(f"expected {form} in pixels, not {text}") from None
     height, width = photo.shape[:2]
+    if (abs(points) <= 1).all() and (is_box or (points % 1).any()):
+        raise UserError(
+            f"{text} looks like fractions; give {form} in pixels of the {size_text(photo)} source"
+        )
+    if (points[-1] < points[0]).any():
+        raise UserError(
+            f"the second corner of {text} is before the first; give {form}, the top left and "
+            "then the bottom right, and not a width and height"
+        )
     inside = points.clip(0, (width, height))
     usable = (inside == points).all()
     if is_box:  # it may overhang the edge, so long as a pixel is left
@@ -173,14 +176,14 @@ def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
         raise UserError(
             f"{text} marks nothing in the {size_text(photo)} source; give {form} in pixels"
         )
-    return np.sort(inside, axis=0)
+    return inside
 
 
 @torch.no_grad()
 def read_marked(flags: PredictFlags, photo: np.ndarray, runtime: Runtime) -> np.ndarray:
     """The query as a mask. SAM 2 makes one of a box or a point."""
     if flags.mask:
-        return read_query(flags.mask, photo, flags.object)
+        return read_query(flags.mask, photo, flags.object, chooser="--object")
     text = flags.box or flags.point or ""
     points = coordinates(text, "X0,Y0,X1,Y1" if flags.box else "X,Y", photo)
     segment = mask_from_box if flags.box else mask_from_point
@@ -192,10 +195,10 @@ def read_marked(flags: PredictFlags, photo: np.ndarray, runtime: Runtime) -> np.
 
 
 def predict_photo(
-    finder: Finder, source: np.ndarray, query: np.ndarray, target: np.ndarray, task: str, out: Path
+    finder: Finder, source: np.ndarray, query: np.ndarray, target: np.ndarray, out: Path
 ) -> str:
     """Returns a line that sums the result up."""
-    answer = finder.find(source, query, target, task)
+    answer = finder.find(source, query, target)
     percent = round(np.clip(100 * answer.confidence, 1, 99))
     verdict = f"{'found' if answer.visible else 'not found'}: {percent}% chance that it is there"
     result: dict[str, object] = {
@@ -218,11 +221,18 @@ def predict_photo(
 
 
 def predict_videos(
-    tracker: Tracker, method: str, videos: list[Footage], frame: int, query: np.ndarray, out: Path
+    tracker: Tracker,
+    method: str,
+    videos: list[Footage],
+    names: dict[str, list[str]],
+    frame: int,
+    query: np.ndarray,
+    out: Path,
 ) -> str:
     """Writes each mask as it is found. Returns a line that sums the result up.
 
     A Footage is a video's frames with their times, and a Masklet is the object's masks in one.
+    names: of the source's frames and of the target's, which their masks take.
     """
     bar = tqdm(total=sum(len(video.times) for video in videos), unit="frame", disable=None)
     masklets: dict[str, Masklet] = {}
@@ -233,12 +243,13 @@ def predict_videos(
         result = {"method": method, "frame": frame, "query_area": area, "finished": finished}
         for view, masklet in masklets.items():  # null for a frame that has not been reached
             visible = [masklet.shows(i) if i in masklet.found else None for i in masklet.frames]
-            result[view] = {"visible": visible, "times": masklet.footage.times.round(4).tolist()}
+            times = masklet.footage.times.round(4).tolist()
+            result[view] = {"names": names[view], "visible": visible, "times": times}
         write_json(out / "result.json", result, indent=None)
 
     def save_mask(view: str, index: int, mask: np.ndarray) -> None:
         nonlocal saved_at
-        write_image(out / view / f"{index:05d}.png", mask)
+        write_image(out / view / f"{names[view][index]}.png", mask)
         done = sum(len(masklet.found) for masklet in masklets.values())
         bar.update(done - bar.n)
         if time.monotonic() - saved_at > 5:
@@ -269,6 +280,25 @@ def parse_flags() -> Overrides:
     return parse(__doc__, *configs, foreign=other, method=method)
 
 
+def check_flags_act(typed: Overrides, method: str, source: Frames, target: Frames) -> None:
+    """Refuses a flag that would do nothing."""
+    is_video = method != "ccmp"
+    has_prompt = "box" in typed or "point" in typed
+    sam_tracks = is_video and method != "xtrack"
+    sam_refines = not is_video and typed.get("refine", True)
+    has_folder = any(frames.times is None and len(frames) > 1 for frames in (source, target))
+    conditions = {
+        "object": (not has_prompt, "with --mask"),
+        "offset": (is_video, "with a video method"),
+        "fps": (is_video and has_folder, "on a frame folder, with a video method"),
+        "memories": (sam_tracks, "where SAM 2 tracks through a video"),
+        "sam": (has_prompt or sam_tracks or sam_refines, "where SAM 2 outlines or tracks"),
+    }
+    for name, (acts, where) in conditions.items():
+        if name in typed and not acts:
+            raise UserError(f"{spelling(name)} acts only {where}; leave it out")
+
+
 def main() -> None:
     typed = parse_flags()
     flags = with_demo(override(PredictFlags(), typed))
@@ -276,13 +306,17 @@ def main() -> None:
     marks = [mark for mark in (flags.mask, flags.box, flags.point) if mark]
     if not flags.source or not flags.target or len(marks) != 1:
         raise UserError("give --source, --target and one of --mask, --box and --point")
-    if flags.object and not flags.mask:
-        raise UserError("--object chooses an id of --mask; leave it out with --box or --point")
-    two_photos = is_photo(flags.source) and is_photo(flags.target)
-    method = flags.method or ("ccmp" if two_photos else "joint")
+    if flags.method == "xtrack" and "source" in typed and not cfg.checkpoint:
+        raise UserError(
+            "the shipped XTrack knows rendered scenes only; leave --method out, or name a "
+            f"--checkpoint (the shipped one is {SHIPPED_XTRACK})"
+        )
 
-    source = open_frames(flags.source)
-    target = open_frames(flags.target)
+    source = open_input(flags.source)
+    target = open_input(flags.target)
+    two_photos = is_photo(flags.source, source) and is_photo(flags.target, target)
+    method = flags.method or ("ccmp" if two_photos else "joint")
+    check_flags_act(typed, method, source, target)
     if method == "ccmp" and len(target) > 1:
         raise UserError("ccmp searches one photo; for a video use --method joint")
     if flags.frame >= len(source):
@@ -294,21 +328,25 @@ def main() -> None:
         query = read_marked(flags, marked, runtime)
         print(f"data: {flags.source} to {flags.target}")
         if method == "ccmp":
-            finder = Finder(load_matcher(cfg, runtime, ttt_settings(typed)))
-            print(f"method: {finder.matcher}")
+            matcher = load_matcher(cfg, runtime, ttt_settings(typed))
+            print(f"method: {matcher}")
             task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
-            work = partial(predict_photo, finder, marked, query, searched, task)
+            finder = Finder(matcher, matcher.ttt.get(task))
+            work = partial(predict_photo, finder, marked, query, searched)
             outputs = ["mask.png", "overlay.png", "result.json"]
         else:
             tracker = load_tracker(method, typed, runtime)
             print(f"method: {method}, by {tracker}")
-            source_times = clock(source, target, flags.fps)
-            target_times = clock(target, source, flags.fps) + flags.offset
+            source_times, target_times = clocks(source, target, flags.fps, flags.offset)
             videos = [
                 tracker.footage(flags.source.stem, source.__getitem__, source_times),
                 tracker.footage(flags.target.stem, target.__getitem__, target_times),
             ]
-            work = partial(predict_videos, tracker, method, videos, flags.frame, query)
+            names = {
+                "source": frame_names(flags.source, source),
+                "target": frame_names(flags.target, target),
+            }
+            work = partial(predict_videos, tracker, method, videos, names, flags.frame, query)
             outputs = ["source", "target", "overlay.mp4", "result.json"]
 
         inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]

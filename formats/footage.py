@@ -2,11 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from common.errors import UserError
 from formats import rle
+from formats.images import size_text
+
+
+def read_at_size(
+    name: str, read: Callable[[int], np.ndarray], shape: tuple[int, int], frame: int
+) -> np.ndarray:
+    picture = read(frame)
+    if picture.shape[:2] != shape:
+        raise UserError(
+            f"frame {frame} of {name} is {size_text(picture)}, unlike its first; give all frames "
+            "one size"
+        )
+    return picture
 
 
 class Footage:
@@ -15,9 +30,9 @@ class Footage:
     def __init__(self, name: str, read: Callable[[int], np.ndarray], times: np.ndarray) -> None:
         """times: of each frame, in seconds, on a clock that both videos share."""
         self.name = name
-        self.read = read
         self.times = times
         self.shape: tuple[int, int] = read(0).shape[:2]
+        self.read = partial(read_at_size, name, read, self.shape)
 
     def nearest(self, time: float) -> int:
         after = min(int(self.times.searchsorted(time)), len(self.times) - 1)

@@ -1,16 +1,27 @@
-"""A photo, a frame folder or a video, as one kind of thing: numbered frames with times."""
+"""A photo, a frame folder, an animation or a video, as one kind of thing: frames with times.
 
+A file is what Pillow or FFmpeg finds it to be, whatever its suffix.
+"""
+
+import os
+import threading
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from PIL import Image
 
 from common.errors import UserError
 from common.files import listing
-from formats.images import SUFFIXES, read_photo
+from formats.images import identify, is_animated, open_header, read_photo, reading
+from formats.numbering import Numbering, number_frames, on_one_count
 
+# In a folder, a file with one of these is read without a look inside, and is refused if damaged.
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg")
+LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")  # that file managers leave
 
 
 class Frames(Protocol):
@@ -26,12 +37,15 @@ class Frames(Protocol):
 
 @dataclass(frozen=True)
 class Stills:
-    paths: list[Path]
+    """A frame folder, or one photo."""
+
+    numbering: Numbering
+    unread: tuple[Path, ...] = ()  # what else the folder holds
     times = None
 
-    @staticmethod
-    def files(folder: Path) -> list[Path]:
-        return [path for path in listing(folder) if path.suffix.lower() in SUFFIXES]
+    @property
+    def paths(self) -> list[Path]:
+        return self.numbering.paths
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -39,22 +53,134 @@ class Stills:
     def __getitem__(self, index: int) -> np.ndarray:
         return read_photo(self.paths[index])
 
+    def sides(self, index: int) -> list[int]:
+        """From the header alone, so the shorter first: EXIF may turn the picture."""
+        with reading(self.paths[index]), open_header(self.paths[index]) as image:
+            return sorted(image.size)
 
-def is_photo(path: Path) -> bool:
-    return not path.is_dir() and path.suffix.lower() not in VIDEO_SUFFIXES
+    def check_sizes(self) -> None:
+        first = self.sides(0)
+        for index, path in enumerate(self.paths):
+            if self.sides(index) != first:
+                raise UserError(
+                    f"{path} differs in size from {self.paths[0].name}; give all frames one size"
+                )
+
+
+class Animation:
+    """An animated GIF, PNG, WebP or AVIF, or a TIFF's stack of pages."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path), open_header(path) as image:
+            poster = int(image.info.get("default_image", 0))  # a PNG's, which is never played
+            self.pages = range(poster, getattr(image, "n_frames", 1))
+
+    def page(self, number: int) -> Image.Image:
+        with reading(self.path):
+            image = animation_for(self, os.getpid(), threading.get_ident())
+            if number < image.tell():  # a frame may be drawn over the ones before it
+                animation_for.cache_clear()
+                return self.page(number)
+            image.seek(number)
+            return image.copy()
+
+    @cached_property
+    def times(self) -> np.ndarray | None:
+        durations = [self.page(number).info.get("duration", 0) for number in self.pages[:-1]]
+        return np.cumsum([0, *durations]) / 1000 if all(durations) else None
+
+    def __len__(self) -> int:
+        return len(self.pages)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return read_photo(self.page(self.pages[index]))
+
+
+@lru_cache(maxsize=4)
+def animation_for(animation: Animation, process: int, thread: int) -> Image.Image:
+    """Processes and threads never share an open file."""
+    return open_header(animation.path)
+
+
+def entries(folder: Path) -> list[Path]:
+    return [path for path in listing(folder) if path.name.lower() not in LITTER]
+
+
+def is_picture(path: Path) -> bool:
+    if path.suffix.lower() in PICTURE_SUFFIXES:
+        return True
+    return path.is_file() and open_picture(path) is not None
+
+
+def open_picture(path: Path) -> Frames | None:
+    """None if it is not Pillow's to read."""
+    with reading(path):
+        image = identify(path)
+        if image is None:
+            return None
+        with image:
+            # Pillow knows these two kinds of video, but gives one frame at most.
+            if image.format == "MPEG" or path.suffix.lower() in (".mjpeg", ".mjpg"):
+                return None
+            return Animation(path) if is_animated(image) else Stills(number_frames([path]))
+
+
+def open_folder(folder: Path) -> Stills:
+    pictures = []
+    unread = []
+    for path in entries(folder):
+        if is_picture(path):
+            pictures.append(path)
+        else:
+            unread.append(path)
+    if not pictures:
+        raise UserError(f"{folder} holds no frames; expected pictures such as 00000.jpg in it")
+    return Stills(number_frames(pictures), tuple(unread))
 
 
 def open_frames(path: Path) -> Frames:
-    if is_photo(path):
-        return Stills([path])
     if path.is_dir():
-        files = Stills.files(path)
-        if not files:
-            raise UserError(f"{path} holds no frames; expected pictures such as 00000.jpg in it")
-        return Stills(files)
+        return open_folder(path)
+    picture = open_picture(path)
+    if picture is not None:
+        return picture
     from formats.video import Video  # photos need not wait for FFmpeg to load
 
     return Video(path)
+
+
+def name_unread(paths: list[Path]) -> None:
+    if paths:
+        more = f", and {len(paths) - 10} more" if len(paths) > 10 else ""
+        print(f"not read: {', '.join(map(str, paths[:10]))}{more}")
+
+
+def open_input(path: Path) -> Frames:
+    """A source or a target, with a folder checked before any work is done on it."""
+    frames = open_frames(path)
+    if isinstance(frames, Stills):
+        frames.check_sizes()
+        name_unread(list(frames.unread))
+        missing = int(ticks(frames)[-1]) + 1 - len(frames)
+        if missing:
+            print(f"{path} skips numbers, which are taken for {missing} dropped frames")
+    return frames
+
+
+def is_photo(path: Path, frames: Frames) -> bool:
+    return isinstance(frames, Stills) and not path.is_dir()
+
+
+def frame_names(path: Path, frames: Frames) -> list[str]:
+    """A folder's own, without their suffixes. Those of a file are numbered from 00000."""
+    if isinstance(frames, Stills) and path.is_dir():
+        return [frame.stem for frame in frames.paths]
+    return [f"{i:05d}" for i in range(len(frames))]
+
+
+def ticks(frames: Frames) -> np.ndarray:
+    return frames.numbering.ticks if isinstance(frames, Stills) else np.arange(len(frames))
 
 
 def clock(frames: Frames, other: Frames, fps: float | None) -> np.ndarray:
@@ -63,4 +189,17 @@ def clock(frames: Frames, other: Frames, fps: float | None) -> np.ndarray:
         return frames.times
     if not fps and other.times is not None and len(other) > 1:
         fps = (len(other) - 1) / other.times[-1]
-    return np.arange(len(frames)) / (fps or 30)
+    return ticks(frames) / (fps or 30)
+
+
+def clocks(
+    source: Frames, target: Frames, fps: float | None, offset: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both on the source's clock. Unless there is an offset, two folders pair by their numbers."""
+    if offset is None and isinstance(source, Stills) and isinstance(target, Stills):
+        counts = on_one_count(source.numbering, target.numbering)
+        if counts:
+            if abs(counts[1][0]) >= 0.5:
+                print("frames are paired by number; add --offset 0 if both began together")
+            return counts[0] / (fps or 30), counts[1] / (fps or 30)
+    return clock(source, target, fps), clock(target, source, fps) + (offset or 0)

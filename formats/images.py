@@ -4,6 +4,8 @@ In memory a photo is (H, W, 3) uint8 and a mask is (H, W) bool, both as displaye
 """
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,19 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from common.errors import Unreadable, UserError
 from common.files import atomic
+from formats.display import tone_map
+from formats.paint import (
+    ID_PALETTE,
+    ONLY_VOID,
+    Mask,
+    UnclearMask,
+    check_background,
+    from_numbers,
+    from_paint,
+)
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 MAX_PIXELS = 120_000_000
 ImageLike = str | Path | Image.Image | np.ndarray
-VOID = 255  # in DAVIS and VOC masks: an outline that belongs to no object
 
 
 def open_image(source: ImageLike) -> Image.Image:
@@ -51,26 +61,70 @@ def name_of(source: ImageLike) -> str:
     return str(source) if isinstance(source, str | Path) else "in memory"
 
 
-def open_file(path: Path) -> Image.Image:
+def identify(path: Path) -> Image.Image | None:
+    """The open file with only its header read, or None if Pillow knows no such picture."""
     if not path.is_file():
         fault = "is not a file" if path.exists() else "does not exist"
         raise UserError(f"{path} {fault}")
     try:
+        return Image.open(path)
+    except UnidentifiedImageError:
+        import pillow_heif  # other pictures need not wait for it to load
+
+        if not pillow_heif.is_supported(path):
+            return None
+        pillow_heif.register_heif_opener()
+        return Image.open(path)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns Pillow's errors about this file into ours."""
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own size limit is below ours
-            with Image.open(path) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                ImageOps.exif_transpose(image, in_place=True)
-                return image
+            yield
     except Image.DecompressionBombError:
         raise UserError(
             f"{path} has over {MAX_PIXELS // 10**6} megapixels; scale it down"
         ) from None
-    except UnidentifiedImageError:
-        raise UserError(f"{path} is not a readable picture; export it as JPEG or PNG") from None
-    except (OSError, SyntaxError) as error:
-        raise UserError(f"{path} is cut short or damaged ({error}); copy it again") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path} is cut short or damaged ({cause}); copy it again") from None
+
+
+def open_header(path: Path) -> Image.Image:
+    image = identify(path)
+    if image is None:
+        raise UserError(f"{path} is not a readable picture; export it as JPEG or PNG")
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise Image.DecompressionBombError
+    return image
+
+
+def is_animated(image: Image.Image) -> bool:
+    """A phone's extra pictures, an editor's layers and a TIFF's preview are not frames."""
+    if image.format in ("MPO", "HEIF", "PSD") or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    size = image.size
+    image.seek(1)
+    is_stack = image.size == size
+    image.seek(0)
+    return is_stack
+
+
+def open_file(path: Path) -> Image.Image:
+    with reading(path), open_header(path) as image:
+        if is_animated(image):
+            raise UserError(f"{path} holds several frames where one is needed; export that one")
+        is_deep_colour = image.mode == "RGB" and ";16" in str(getattr(image, "tile", ""))
+        ImageOps.exif_transpose(image, in_place=True)
+        if is_deep_colour and 0 < np.max(image.getextrema()) < 16:  # Pillow keeps the top 8 bits
+            raise UserError(f"{path} uses 12 or fewer of its 16 bits; export it with 8")
+        return image
 
 
 def read_photo(source: ImageLike) -> np.ndarray:
@@ -80,12 +134,23 @@ def read_photo(source: ImageLike) -> np.ndarray:
         if source.size and source.shape[2:] == (3,):
             return np.ascontiguousarray(source)
     image = open_image(source)
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    curve = image.info.get("nclx_profile", {}).get("transfer_characteristics")  # of a HEIC
+    if image.mode.startswith(("I", "F")):  # convert() would clip these
+        image = Image.fromarray(eight_bits(np.asarray(image), name_of(source)))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+    return tone_map(np.array(image.convert("RGB")), curve)
+
+
+def eight_bits(grey: np.ndarray, name: str) -> np.ndarray:
+    """Cameras put 10, 12 or 14 bits into 16, so the brightest pixel has to say what white is."""
+    if not np.isfinite(grey).all() or grey.min() < 0:
+        raise UserError(f"photo {name} has negative or missing values; export it with 8 bits")
+    if grey.dtype.kind == "f":
+        return (grey / max(1, grey.max()) * 255).round().astype(np.uint8)
+    bits = max(8, int(grey.max()).bit_length())
+    return (grey >> (bits + bits % 2 - 8)).astype(np.uint8)
 
 
 def read_benchmark_photo(path: Path) -> np.ndarray:
@@ -96,91 +161,53 @@ def read_benchmark_photo(path: Path) -> np.ndarray:
         raise Unreadable(str(error)) from None
 
 
+def is_array_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(6) == b"\x93NUMPY"
+
+
+def open_array(path: Path) -> np.ndarray:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError):
+        raise UserError(
+            f"{path} is cut short or holds Python objects; save one (H, W) array of numbers"
+        ) from None
+    if array.size > MAX_PIXELS:
+        raise UserError(f"{path} has over {MAX_PIXELS // 10**6} megapixels; scale it down")
+    return np.array(array)
+
+
+def is_lossy(image: Image.Image, source: ImageLike) -> bool:
+    if image.format == "WEBP" and isinstance(source, str | Path):
+        return b"VP8 " in Path(source).read_bytes()  # a lossless one has "VP8L"
+    is_jpeg_inside = image.info.get("compression") == "jpeg"
+    return is_jpeg_inside or image.format in ("JPEG", "MPO", "AVIF", "HEIF")
+
+
+def read_mask(source: ImageLike, check: bool = True) -> Mask:
+    """check: refuse one whose background seems to be marked in place of its objects."""
+    name = name_of(source)
+    if isinstance(source, str | Path) and is_array_file(Path(source)):
+        source = open_array(Path(source))
+    try:
+        if isinstance(source, np.ndarray) and source.squeeze().ndim == 2 and source.size:
+            mask = from_numbers(source.squeeze())
+        else:
+            image = open_image(source)
+            mask = from_paint(image, is_lossy(image, source))
+        if check:
+            check_background(mask)
+    except UnclearMask as fault:
+        raise UserError(f"mask {name} {fault}") from None
+    return mask
+
+
 def read_ids(source: ImageLike) -> np.ndarray:
-    """A mask -> (H, W) object ids, 0 for background.
-
-    Palette indices and grey levels are ids, and so are flat colours (as 0xRRGGBB). A lone white,
-    soft-edged or JPEG mask is object 1.
-    """
-    if isinstance(source, np.ndarray) and source.dtype == bool and source.ndim == 2:
-        return source.astype(np.uint8)
-    image = open_image(source)
-    if image.mode == "P" and palette_holds_ids(image):
-        ids = np.array(image)
-        ids[ids == VOID] = 0
-        return ids
-
-    # A pixel's id says which paint it has, and its strength how much. Without colour they are one.
-    if image.mode.startswith(("I", "F", "1")) or image.mode == "L":
-        strength = np.asarray(image.convert("L") if image.mode == "1" else image)
-        ids = strength
-    else:
-        r, g, b, alpha = map(np.asarray, image.convert("RGBA").split())
-        strength = np.maximum(np.maximum(r, g), b)
-        coloured = (r != g) | (g != b)
-        ids = pack_colours(r, g, b) if coloured.any() else strength
-        if alpha.min() < alpha.max():
-            if is_paint_layer(ids, coloured, alpha):
-                return np.where(alpha > 0, np.maximum(ids, 1), 0)  # black paint is object 1
-            strength = alpha
-            ids = alpha
-
-    top = strength.max()
-    strongest_id = ids.flat[strength.argmax()]
-    between = (ids != 0) & (ids != strongest_id)
-    is_grey = ids is strength
-    is_lone_white = is_grey and top in (255, 65535) and not between.any()
-    if top == 0 or is_lone_white:
-        return (ids != 0).astype(np.uint8)
-    if image.format in ("JPEG", "MPO") or image.mode == "F" or has_soft_edges(ids, between, top):
-        midtones = (strength > top * 0.25) & (strength < top * 0.75)
-        if np.count_nonzero(midtones) > 0.25 * ids.size:
-            raise UserError(
-                f"mask {name_of(source)} looks like a photo; paint the object white on black"
-            )
-        return (strength > top / 2).astype(np.uint8)
-    if top == VOID and between.any() and ids[between].max() < 64:  # ids too dark to be paint
-        return np.where(ids == VOID, 0, ids)
-    return ids
-
-
-def pack_colours(r: np.ndarray, g: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """As 0xRRGGBB."""
-    return (r.astype(np.int32) << 16) | (g.astype(np.int32) << 8) | b
-
-
-def is_paint_layer(ids: np.ndarray, coloured: np.ndarray, alpha: np.ndarray) -> bool:
-    """Whether a partly clear picture is a few flat colours, and not a cut-out photo."""
-    painted = alpha > 0
-    if alpha[painted].min() != alpha.max():
-        return False
-    return len(np.unique(ids[painted])) <= 16 and bool(coloured[painted].any())
-
-
-def palette_holds_ids(image: Image.Image) -> bool:
-    """False where the palette only compresses a painted mask, and its order means nothing."""
-    swatch = image.crop((0, 0, 256, 1))  # keeps the palette and its transparency
-    swatch.putdata(range(256))
-    rgba = np.asarray(swatch.convert("RGBA"))[0]  # (256, 4)
-    used = np.flatnonzero(image.histogram())
-    colours = rgba[used, :3]
-    blank = (colours.max(axis=1) == 0) | (rgba[used, 3] == 0)  # black or clear
-    background_is_first = used[0] == 0 and blank[0]
-    if blank.any() and not background_is_first:
-        return False
-    all_grey = (colours == colours[:, :1]).all()
-    ends_in_white = VOID in used and rgba[VOID, 0] == 255
-    is_grey_ramp = all_grey and (len(used) > 3 or ends_in_white)
-    return not is_grey_ramp
-
-
-def has_soft_edges(ids: np.ndarray, between: np.ndarray, top: float) -> bool:
-    """Whether the values below the brightest form ramps, as edges do, and not flat regions."""
-    same_below = ids[:-1, :-1] == ids[1:, :-1]
-    same_right = ids[:-1, :-1] == ids[:-1, 1:]
-    flat = between[:-1, :-1] & same_below & same_right
-    ramps = np.count_nonzero(flat) < np.count_nonzero(between) / 2
-    return bool(top >= 64 and ramps and len(np.unique(ids[between])) >= 3)
+    """A mask -> (H, W) object ids, 0 for background."""
+    return read_mask(source, check=False).ids
 
 
 def check_mask_size(ids: np.ndarray, photo: np.ndarray, name: str, picture: str) -> None:
@@ -193,24 +220,31 @@ def check_mask_size(ids: np.ndarray, photo: np.ndarray, name: str, picture: str)
 
 
 def object_ids(ids: np.ndarray) -> list[int]:
-    return np.unique(ids[ids != 0]).tolist()
+    pixels = ids.ravel()
+    run_starts = pixels[1:][pixels[1:] != pixels[:-1]]  # far fewer to sort than all pixels
+    return [i for i in np.union1d(pixels[:1], run_starts).tolist() if i]
 
 
-def read_query(source: ImageLike, photo: np.ndarray, chosen: int | None = None) -> np.ndarray:
-    """The mask of one object in `photo`."""
-    ids = read_ids(source)
+def read_query(
+    source: ImageLike, photo: np.ndarray, chosen: int | None = None, chooser: str = ""
+) -> np.ndarray:
+    """The mask of one object in `photo`. chooser: the flag that gives `chosen`, if there is one."""
+    mask = read_mask(source)
+    ids = mask.ids
     name = name_of(source)
     check_mask_size(ids, photo, name, "the photo")
     found = object_ids(ids)
     names = ", ".join(map(str, found[:12]))
     if len(found) > 12:
         names += ", ..."
+    if not found and mask.has_void:
+        raise UserError(f"mask {name} {ONLY_VOID}")
     if not found:
         raise UserError(f"mask {name} is empty; paint the object white on black")
     if chosen is None and len(found) > 1:
+        advice = f"choose with {chooser}" if chooser else f"an array such as `ids == {found[0]}`"
         raise UserError(
-            f"mask {name} holds several objects (ids {names}); give a mask of one, or choose "
-            "with --object"
+            f"mask {name} holds several objects (ids {names}); give a mask of one, or {advice}"
         )
     if chosen is not None and chosen not in found:
         raise UserError(f"mask {name} has no object {chosen}; its ids are {names}")
@@ -228,17 +262,6 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
     image = Image.fromarray(pixels)
     with atomic(path) as partial:
         image.save(partial, quality=95, compress_level=3)
-
-
-def id_palette() -> list[int]:
-    """Black for 0, then bright colours that differ between neighbouring ids."""
-    palette = [0, 0, 0]
-    for i in range(1, 256):
-        palette += [64 + (i * stride) % 192 for stride in (157, 67, 23)]
-    return palette
-
-
-ID_PALETTE = id_palette()
 
 
 def write_ids(path: Path, ids: np.ndarray) -> None:

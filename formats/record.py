@@ -1,5 +1,6 @@
 """The one record that every dataset reader gives. Nothing is decoded until it is asked for."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -7,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 Layout = Literal["folders", "egoexo", "handal"]
+EGO_WORD = re.compile("(left|right)?(ego|aria|wrist)(centric|cam|camera|view)?")
 
 
 class Query(NamedTuple):
@@ -158,7 +160,9 @@ class Split:
 
 
 def is_ego(camera: str) -> bool:
-    return any(word in camera.lower() for word in ("ego", "aria", "wrist"))
+    """By the words of its name: aria01 and leftWrist are, and lego_top is not."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", camera)
+    return any(EGO_WORD.fullmatch(word.lower()) for word in words)
 
 
 def direction(source: str, target: str) -> str:

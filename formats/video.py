@@ -1,84 +1,24 @@
-"""Read any frame of a video exactly, and write videos, with PyAV.
-
-A header's frame count and rate cannot be trusted, so frames are found by their timestamps.
-"""
+"""Read any frame of a video exactly and as a player shows it, and write videos, with PyAV."""
 
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 import av
 import numpy as np
-from av.container import InputContainer
 from av.video.reformatter import Interpolation, VideoReformatter
 
+from common import files
 from common.errors import UserError
-from common.files import atomic, cache_folder, fingerprint
+from formats.display import orient, tone_map
+from formats.video_index import Index, index_from_header, index_from_packets, open_video
 
-KEEP_INDEX_ABOVE = 50_000_000  # bytes: indexing reads the whole file, which is slow for large ones
+LARGE = 50_000_000  # bytes, above which a file is too slow to read whole at every start
 EXACT_COLOUR = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-
-
-def open_video(path: Path) -> InputContainer:
-    """Opens the file and checks what its header alone can tell."""
-    if not path.is_file():
-        raise UserError(f"{path} does not exist")
-    try:
-        container = av.open(str(path.resolve()), metadata_errors="ignore")
-    except av.FFmpegError:
-        raise UserError(
-            f"{path} is cut short or is not a video: it has no index; copy it again"
-        ) from None
-    if not container.streams.video:
-        raise UserError(f"{path} holds no video stream")
-    stream = container.streams.video[0]
-    if any(entry.pos + entry.size > path.stat().st_size for entry in stream.index_entries[-1:]):
-        raise UserError(
-            f"{path} is cut short: its header promises {stream.frames} frames but the data ends "
-            "early; copy it again"
-        )
-    stream.thread_count = 1  # FFmpeg's threads do not survive the fork of a DataLoader worker
-    return container
-
-
-def index_frames(path: Path) -> dict[str, np.ndarray]:
-    """Reads every packet, and decodes none."""
-    shown = []
-    keyframes = []
-    end = 0.0  # in seconds, of any stream: sound may outlast the pictures
-    with open_video(path) as container:
-        stream = container.streams.video[0]
-        unit = float(stream.time_base or 0)
-        promised_end = (container.duration or 0) / av.time_base
-        # AVI stamps frames in the order of decoding, which B-frames change.
-        reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
-        try:
-            for packet in container.demux():
-                is_picture = packet.stream.index == stream.index
-                if is_picture and packet.size and (packet.pts is None or reordered):
-                    raise UserError(f"{path} does not time its frames; export it as MP4")
-                if packet.pts is None:
-                    continue
-                packet_end = (packet.pts + (packet.duration or 0)) * packet.time_base
-                end = max(end, float(packet_end))
-                if is_picture and packet.is_keyframe:
-                    keyframes.append(packet.pts)
-                # A trimmed clip still holds the frames before the cut, marked to be discarded.
-                if is_picture and keyframes and not packet.is_discard:
-                    shown.append(packet.pts)
-        except av.FFmpegError as error:
-            raise UserError(f"{path} is damaged ({error.strerror}); copy it again") from None
-    if not shown:
-        raise UserError(f"{path} has no frames; copy it again")
-    if end < promised_end - 0.5:  # Matroska keeps its index at the lost end
-        raise UserError(f"{path} is cut short at {end:.1f} s of a longer video; copy it again")
-    stamps = np.unique(shown)
-    stamps = stamps[stamps >= keyframes[0]]  # earlier ones refer to pictures that were cut off
-    return {"frames": stamps, "keyframes": np.sort(keyframes), "unit": np.array(unit)}
 
 
 class Video:
@@ -88,90 +28,136 @@ class Video:
         self.path = path
 
     @cached_property
-    def index(self) -> dict[str, np.ndarray]:
-        """The sorted timestamps of the frames shown and of the keyframes, and their unit."""
-        kept = cache_folder() / "video-index" / f"{fingerprint(self.path)}.npz"
-        if kept.exists():
-            return dict(np.load(kept))
-        index = index_frames(self.path)
-        if self.path.stat().st_size > KEEP_INDEX_ABOVE:
-            with atomic(kept) as partial:
-                np.savez(partial, allow_pickle=False, **index)
-        return index
+    def index(self) -> Index:
+        def keep(into: Path) -> None:
+            np.savez(into, allow_pickle=False, **index_from_packets(self.path)._asdict())
+
+        try:
+            if not self.path.is_file() or self.path.stat().st_size <= LARGE:
+                return index_from_packets(self.path)
+            index = index_from_header(self.path)
+            if index:
+                return index
+            name = f"video-index-2/{files.stamp(self.path)}.npz"
+            with np.load(files.cached(name, keep)) as kept:
+                return Index(**kept)
+        except av.FFmpegError as error:
+            raise UserError(f"{self.path} is damaged ({error.strerror}); copy it again") from error
 
     @property
     def times(self) -> np.ndarray:
         """Seconds from the first frame."""
-        return (self.index["frames"] - self.index["frames"][0]) * self.index["unit"]
+        return self.index.times
 
     def __len__(self) -> int:
-        return len(self.index["frames"])
+        return len(self.index.frames)
 
     def __getitem__(self, number: int) -> np.ndarray:
         """(H, W, 3) uint8, as displayed."""
-        stamp = int(self.index["frames"][number])
-        keyframes = self.index["keyframes"]
+        stamp = int(self.index.frames[number])
         try:
             decoder = decoder_for(self, os.getpid(), threading.get_ident())
-            frame = decoder.find(stamp, keyframes[keyframes <= stamp])
+            frame = decoder.find(stamp)
         except av.FFmpegError:
             decoder_for.cache_clear()
             frame = None
         if frame is None:
             raise UserError(f"{self.path} is damaged or cut short at frame {number}; copy it again")
-        rgb = decoder.reformatter.reformat(
-            frame, format="rgb24", interpolation=EXACT_COLOUR, threads=1
-        )
-        quarter_turns = round(frame.rotation / 90)
-        return np.rot90(rgb.to_ndarray(), quarter_turns).copy()
+        return decoder.display(frame)
 
 
 class Decoder:
     """An open file, and the position in it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, index: Index) -> None:
         self.path = path
-        self.container = open_video(path)
+        self.index = index
         self.reformatter = VideoReformatter()  # PyAV's shared one deadlocks after a fork
-        self.frames = self.decode()
         self.current: av.VideoFrame | None = None
+        self.matrix: np.ndarray | None = None
+        self.rewind()
+        self.size = displayed_size(self.container.streams.video[0])
 
-    def decode(self) -> Iterator[av.VideoFrame]:
+    def rewind(self, skip: int = 0) -> None:
+        self.container = open_video(self.path)
+        self.frames = self.decode(skip)
+
+    def seek(self, keyframe: int) -> None:
+        if len(self.index.new_stamps):  # FFmpeg cannot seek by these, so packets are counted
+            self.rewind(skip=int(np.argmax(self.index.new_stamps == keyframe)))
+        else:
+            self.container.seek(keyframe, stream=self.container.streams.video[0])
+            self.frames = self.decode()
+
+    def decode(self, skip: int = 0) -> Iterator[av.VideoFrame]:
+        """From the first keyframe after `skip` packets."""
+        new_stamps = self.index.new_stamps
+        stream = self.container.streams.video[0]
         started = False  # a seek in a transport stream can land between keyframes
-        for packet in self.container.demux(video=0):
-            started = started or packet.is_keyframe
+        count = 0
+        for packet in self.container.demux(stream):
+            started = started or (packet.is_keyframe and count >= skip)
+            if packet.size and len(new_stamps):
+                packet.pts = int(new_stamps[count])
+                count += 1
             if started:
-                yield from (f for f in packet.decode() if isinstance(f, av.VideoFrame))
+                yield from stream.decode(packet)
 
     def read_on(self, stamp: int) -> av.VideoFrame | None:
         """Decode up to `stamp`. None if the frames pass it by."""
         self.current = next((f for f in self.frames if (f.pts or 0) >= stamp), None)
         return self.current if self.current and self.current.pts == stamp else None
 
-    def find(self, stamp: int, keyframes: np.ndarray) -> av.VideoFrame | None:
-        """keyframes: those at or before `stamp`."""
+    def find(self, stamp: int) -> av.VideoFrame | None:
+        keyframes = self.index.keyframes[self.index.keyframes <= stamp]
         position = self.current.pts if self.current else None
         if position == stamp:
             return self.current
-        if position is not None and keyframes[-1] <= position < stamp:  # a seek would gain nothing
-            frame = self.read_on(stamp)
+        if position is not None and position < stamp:
+            # A seek gains nothing short of the next keyframe, and little if it must count packets.
+            worth_seeking = 2 if len(self.index.new_stamps) else 1
+            is_near = np.count_nonzero(keyframes > position) < worth_seeking
+            frame = self.read_on(stamp) if is_near else None
             if frame:
                 return frame
         for keyframe in keyframes[::-1][:3]:  # a seek can overshoot; then go back one more
-            self.container.seek(int(keyframe), stream=self.container.streams.video[0])
-            self.frames = self.decode()
+            self.seek(int(keyframe))
             frame = self.read_on(stamp)
             if frame:
                 return frame
-        self.container = open_video(self.path)
-        self.frames = self.decode()
+        self.rewind()
         return self.read_on(stamp)
+
+    def display(self, frame: av.VideoFrame) -> np.ndarray:
+        if self.matrix is None:  # once, as a frame whose side data was read is freed late
+            self.matrix = display_matrix(frame)
+        rgb = self.reformatter.reformat(
+            frame, *self.size, format="rgb24", interpolation=EXACT_COLOUR, threads=1
+        )
+        return orient(tone_map(rgb.to_ndarray(), frame.color_trc), self.matrix)
+
+
+def displayed_size(stream: av.VideoStream) -> tuple[int, int]:
+    """Width and height in square pixels, before any turn. Every frame is brought to it."""
+    pixel_shape = float(stream.sample_aspect_ratio or 1)
+    if abs(pixel_shape - 1) < 0.01:  # what a scaler leaves when it rounds a side
+        pixel_shape = 1
+    return round(stream.width * pixel_shape), stream.height
+
+
+def display_matrix(frame: av.VideoFrame) -> np.ndarray:
+    """(2, 2), as `orient` takes it."""
+    with suppress(KeyError, ValueError):  # it has none, or has side data that PyAV does not know
+        matrix = bytes(frame.side_data["DISPLAYMATRIX"])
+        return np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]
+    angle = np.radians(frame.rotation)
+    return np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
 
 
 @lru_cache(maxsize=4)  # an open 4K decoder holds about 100 MB
 def decoder_for(video: Video, process: int, thread: int) -> Decoder:
     """Processes and threads never share an open file."""
-    return Decoder(video.path)
+    return Decoder(video.path, video.index)
 
 
 @contextmanager
@@ -179,7 +165,7 @@ def write_video(
     path: Path, fps: float, keyframe_every: int = 10
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that appends one (H, W, 3) uint8 frame to an H.264 file."""
-    with atomic(path) as partial, av.open(str(partial.resolve()), "w") as container:
+    with files.atomic(path) as partial, av.open(str(partial.resolve()), "w") as container:
         stream = container.add_stream(
             "libx264",
             rate=Fraction(fps).limit_denominator(1001),

@@ -20,6 +20,7 @@ class MatchedFootage(SamFootage):
         matcher: Matcher,
     ) -> None:
         super().__init__(name, read, times, sam)
+        read = self.read  # which checks each frame's size
         # A frame as the matcher sees it.
         self.picture = lru_cache(2)(lambda frame: matcher.picture(read(frame)))
 

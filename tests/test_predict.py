@@ -131,12 +131,22 @@ def test_a_tiny_query_is_lost_only_to_reproduce_the_release(checkpoint):
         (["--box", "1,2,3"], "expected X0,Y0,X1,Y1"),
         (["--point", "400,10"], "320x240"),
         (["--box", "0.1,0.2,0.5,0.6"], "in pixels"),
+        (["--point", "0.53,0.65"], "looks like fractions"),
+        (["--box", "182,126,44,30"], "second corner of 182,126,44,30 is before the first"),
+        (["--mask", USER_FILES / "masks/palette_ids_void.png"], "choose with --object"),
         (["--mask", MUG, "--target", USER_FILES / "photos/truncated.jpg"], "cut short"),
+        (["--mask", MUG, "--method", "xtrack"], "rendered scenes only; .* name a --checkpoint"),
+        (["--point", "9,9", "--object", 1], "--object acts only"),
+        (["--mask", MUG, "--offset", 1], "--offset acts only"),
+        (["--mask", MUG, "--memories", 7], "--memories acts only"),
+        (["--mask", MUG, "--no-refine", "--sam", "x"], "--sam acts only"),
+        (["--mask", MUG, "--target", USER_FILES / "videos/hevc.mp4", "--fps", 9], "--fps acts"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(flags, cause):
+    target = [] if "--target" in flags else ["--target", PLAIN]
     with pytest.raises(UserError, match=cause):
-        predict("--source", PLAIN, "--target", PLAIN, *flags)
+        predict("--source", PLAIN, *target, *flags)
     assert not Path("out").exists()
 
 
@@ -202,6 +212,7 @@ def test_paths_pillow_images_and_arrays_give_the_same_answer(finder):
         (PLAIN, np.zeros((240, 320), bool), "is empty"),
         (PLAIN, np.ones((320, 240), bool), "is 240x320 but"),
         (PLAIN, [[0, 1]], "not list"),
+        (PLAIN, USER_FILES / "masks/palette_ids_void.png", "an array such as `ids == 1`"),
     ],
 )
 def test_the_python_interface_names_what_is_wrong(finder, source, mask, cause):

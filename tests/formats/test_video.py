@@ -11,6 +11,7 @@ from common.errors import UserError
 from formats import video
 from formats.frames import open_frames
 from formats.video import Video, write_video
+from formats.video_index import index_from_header
 
 CLIPS = {name: facts for name, facts in USER_FILES_EXPECTED.items() if "first_index" in facts}
 PATCHES = [
@@ -97,23 +98,38 @@ def test_a_camcorders_transport_stream():
 
 def test_what_is_written_reads_back_also_through_a_kept_index(monkeypatch):
     odd = Video(USER_FILES / "videos/odd_321x193.mp4")
-    with write_video(Path("copy.mp4"), 29.97) as append:
+    with write_video(Path("copy.mkv"), 29.97) as append:
         for i in range(25):
             append(odd[i])
-    monkeypatch.setattr(video, "KEEP_INDEX_ABOVE", 0)
-    assert len(Video(Path("copy.mp4"))) == 25
+    monkeypatch.setattr(video, "LARGE", 0)
+    assert len(Video(Path("copy.mkv"))) == 25
     with monkeypatch.context() as patch:
-        patch.setattr(video, "open_video", None)
-        assert len(copy := Video(Path("copy.mp4"))) == 25
+        patch.setattr(video, "index_from_packets", None)
+        assert len(copy := Video(Path("copy.mkv"))) == 25
     assert [number_shown(copy[i]) for i in (24, 3, 12)] == [24, 3, 12]
-    assert copy[0].shape == (194, 322, 3) and copy.times[1] == pytest.approx(1 / 29.97, 1e-3)
+    assert copy[0].shape == (194, 322, 3) and copy.times[24] == pytest.approx(24 / 29.97, 1e-3)
     assert np.abs(cell(copy[0], 7.5, 3) - PATCHES[0]).max() <= 4
 
 
-def test_an_avi_whose_frames_are_reordered_is_refused_not_misread():
-    original = Video(USER_FILES / "videos/hevc.mp4")
-    with write_video(Path("clip.avi"), 30) as append:
-        for i in range(20):
-            append(original[i])
-    with pytest.raises(UserError, match="export it as MP4"):
-        len(Video(Path("clip.avi")))
+@pytest.mark.parametrize("name", ["hevc", "h264_open_gop", "start_at_2s"])
+def test_a_large_mp4_is_indexed_from_its_header(name, monkeypatch):
+    monkeypatch.setattr(video, "LARGE", 0)
+    monkeypatch.setattr(video, "index_from_packets", None)
+    facts = CLIPS[f"videos/{name}.mp4"]
+    clip = Video(USER_FILES / f"videos/{name}.mp4")
+    order = np.random.default_rng(0).permutation(facts["frames"]).tolist()
+    assert [number_shown(clip[i]) for i in order] == order
+    np.testing.assert_allclose(clip.times, np.arange(facts["frames"]) / facts["fps"])
+
+
+def test_a_header_is_not_believed_of_a_cut_or_unsteady_video():
+    with av.open(USER_FILES / "videos/hevc.mp4") as source, av.open("cut.mp4", "w") as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        packets = [packet for packet in source.demux(video=0) if packet.size]
+        last = next(i for i in range(70, 90) if packets[i].pts > packets[i + 1].pts)
+        for packet in packets[: last + 1]:  # without the B-frames that precede the last picture
+            packet.stream = stream
+            out.mux(packet)
+    assert index_from_header(Path("cut.mp4")) is None
+    for name in ("vfr", "trimmed_editlist"):
+        assert index_from_header(USER_FILES / f"videos/{name}.mp4") is None

@@ -199,11 +199,13 @@ def test_predict_writes_a_mask_for_every_frame_of_both(two_cameras, monkeypatch)
         ("target", (2, 4, 6, 8, 10), (321, 193)),
     ]:
         paths = sorted(Path("out", view).iterdir())
-        assert [path.name for path in paths] == [f"{i:05d}.png" for i in range(len(numbers))]
+        name = "{:05d}.png" if view == "source" else "{}.png"  # a folder's frames keep their names
+        assert [path.name for path in paths] == [name.format(i) for i in range(len(numbers))]
         for path, number in zip(paths, numbers, strict=True):
             assert jaccard(read_ids(path) > 0, box_in(number, *size)) > 0.8
     result = json.loads(Path("out/result.json").read_text())
     assert result["finished"] and result["target"] == {
+        "names": ["0", "1", "2", "3", "4"],
         "visible": [True] * 5,
         "times": [0.05, 0.1, 0.15, 0.2, 0.25],
     }
