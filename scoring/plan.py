@@ -46,7 +46,7 @@ def check_submission_flags(typed: Overrides) -> None:
 
 def check_split_flags(typed: Overrides, split: Split) -> None:
     if not split.is_benchmark:
-        refuse(typed, ["split"], "is for benchmarks, and a folder of scenes is taken whole")
+        refuse(typed, ["split"], "is for benchmarks, as a folder of scenes has no splits")
     if not split.has_submission:
         refuse(typed, ["splits"], "is for Ego-Exo4D")
 
