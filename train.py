@@ -20,7 +20,7 @@ import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,9 @@ from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from common.errors import UserError, run_script
-from common.files import fingerprint, write_json
 from common.flags import Overrides, flag, override, parse, peek
 from common.masks import round_up
-from common.runs import OutputConfig, open_run
+from common.runs import OutputConfig
 from common.runtime import Batch, DeviceConfig, Runtime, start
 from flow import XTrack, xtrack_loss
 from formats.record import Scene, Split
@@ -45,7 +44,7 @@ from losses import FlowLossConfig, LossConfig, ccmp_loss, deep_visibility_loss
 from model import CCMP
 from small.ccmp import SmallConfig, SmallLossConfig
 from small.pairs import SmallPairConfig, SmallPairs
-from small.presets import SMALL, SMALL_PRESETS
+from small.presets import SMALL_PRESETS
 from small.xtrack import (
     MuonConfig,
     SmallClipConfig,
@@ -55,13 +54,14 @@ from small.xtrack import (
     muon_and_adamw,
 )
 from training.loader import SpeedConfig, load_batches, micro_batches, pairs_at_once
-from training.monitor import OUTPUTS, Monitor
+from training.monitor import Monitor
+from training.record import open_training
 from training.start import (
     TrainFlags,
     TrainingData,
     XTrackFlags,
-    ccmp_origin,
     choose_preset,
+    find_origin,
     read_data,
     starting_ccmp,
     starting_xtrack,
@@ -88,6 +88,13 @@ class TrainConfig:
     val_count: int = flag(1024, "examples in a validation", least=1)
     half: bool = flag(False, "store model.safetensors in float16")
     seed: int = flag(42, "for the fresh weights and the order of the data")
+
+    @property
+    def warmup_steps(self) -> int:
+        return min(self.warmup, self.steps // 10)
+
+    def validates_after(self, step: int) -> bool:
+        return step % self.val_every == 0 or step == self.steps
 
 
 # The papers' recipes, as changes to the defaults of each config.
@@ -211,15 +218,15 @@ def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) 
     cfg = override(TrainConfig(), chosen)
     loss_cfg = override(SmallLossConfig(), chosen)
     pair_cfg = override(SmallPairConfig(), chosen)
-    settings = vars(model.cfg) | vars(loss_cfg) | vars(pair_cfg)
 
     side = round_up(pair_cfg.side or model.cfg.size, model.backbone.cfg.patch)
     pairs = SmallPairs(scenes_of(data.training), pair_cfg, side, data_seed(cfg, number))
-    settings["trains_visibility"] = pairs.has_absences
     if not pairs.has_absences:  # the head would learn to say "visible" to everything
         if number == 3:
             raise UserError("no object is hidden in any view of the data; raise --strangers")
         loss_cfg = replace(loss_cfg, visibility_weight=0.0)
+    settings = vars(model.cfg) | vars(loss_cfg) | vars(pair_cfg)
+    settings["trains_visibility"] = pairs.has_absences
 
     recompute = override(SpeedConfig(), chosen).recompute
     model.backbone.recompute = recompute
@@ -239,6 +246,7 @@ def xtrack_stage(model: XTrack, number: int, data: TrainingData, chosen: Overrid
     settings = vars(model.cfg) | vars(loss_cfg) | vars(clip_cfg) | vars(muon_cfg)
 
     net = replace(model.cfg, frames=1) if number == 1 else model.cfg  # images first, then clips
+    settings["clip_frames"] = net.frames
     clips = SmallClips(scenes_of(data.training), clip_cfg, net, model.token, data_seed(cfg, number))
 
     model.dit.recompute = override(SpeedConfig(), chosen).recompute
@@ -262,7 +270,7 @@ def data_seed(cfg: TrainConfig, stage: int) -> int:
 
 def learning_rate(step: int, cfg: TrainConfig) -> float:
     """Linear warm-up, then a cosine, in each stage (CCMP's Appendix B). step counts from 1."""
-    warmup = min(cfg.warmup, cfg.steps // 10)
+    warmup = cfg.warmup_steps
     if step <= warmup:
         return cfg.lr * step / warmup
     angle = math.pi * (step - 1 - warmup) / max(1, cfg.steps - 1 - warmup)
@@ -296,12 +304,9 @@ def sum_over_ranks(values: dict[str, Tensor], runtime: Runtime) -> dict[str, flo
     return dict(zip(values, np.sum(by_rank, axis=0).tolist(), strict=True))
 
 
-def train(
-    stage: Stage, cfg: TrainConfig, speed: SpeedConfig, runtime: Runtime, out: Path, seen: dict
-) -> None:
-    state = TrainingState(stage.objective, stage.optimizers, cfg.ema)
-    monitor = Monitor(out, state, stage.validation, speed, runtime, seen)
-    monitor.resume()
+def train(stage: Stage, cfg: TrainConfig, monitor: Monitor, runtime: Runtime) -> None:
+    state = monitor.state
+    speed = monitor.speed
     if speed.compile:
         for block in stage.blocks:
             block.compile()  # the blocks are alike, so one compilation serves them all
@@ -310,7 +315,7 @@ def train(
         network = DistributedDataParallel(
             network, broadcast_buffers=False, gradient_as_bucket_view=True
         )
-    if state.step == 0:
+    if cfg.validates_after(state.step):
         monitor.validate(stage.model, cfg.val_count, cfg.half)
 
     # Step s takes examples s * batch onwards, and each rank its own part of those.
@@ -331,17 +336,16 @@ def train(
         if not (math.isfinite(losses["loss"]) and math.isfinite(norm.item())):
             raise UserError(
                 f"the loss is not finite at step {step + 1}; the last good checkpoint "
-                f"stays in {out}; try a lower --lr"
+                f"stays in {monitor.out.folder}; try a lower --lr"
             )
         lr = learning_rate(step + 1, cfg)
         state.update(lr)  # optimizer.step(), then the EMA's update (training/state.py)
 
         monitor.log(lr=lr, **losses)
         bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
-        time_to_validate = state.step % cfg.val_every == 0 or state.step == cfg.steps
-        if time_to_validate:
+        monitor.save_state(now=cfg.validates_after(state.step))
+        if cfg.validates_after(state.step):
             monitor.validate(stage.model, cfg.val_count, cfg.half)
-        monitor.save_state(now=time_to_validate)
     runtime.print0(monitor.summary())
 
 
@@ -359,13 +363,14 @@ def parse_flags() -> Overrides:
     return TABLE_2[typed.get("row", "IV")] | typed
 
 
-def choose_recipe(flags: TrainFlags, preset: str, data: DataConfig, typed: Overrides) -> Overrides:
-    if flags.method == "xtrack" and flags.stage > 2:
+def choose_recipe(method: str, typed: Overrides, preset: str, stage: int) -> Overrides:
+    if method == "xtrack" and stage > 2:
         raise UserError("XTrack has two stages; give --stage 1 or 2")
-    key = flags.method, preset, flags.stage
+    key = method, preset, stage
     if key not in RECIPES:
-        raise UserError(f"--preset {preset} is not for {flags.method}'s stage {flags.stage}")
-    recipe = RECIPES[key]
+        raise UserError(f"--preset {preset} is not for {method}'s stage {stage}")
+    recipe = vars(TrainConfig()) | RECIPES[key]
+    data = override(DataConfig(), typed)
     if key == ("ccmp", "paper", 2) and {underlying(root) for root in data.data} == {"handal"}:
         recipe = recipe | HANDAL_FINE_TUNING
     if "size" in typed:  # which then holds for the training pictures too
@@ -379,12 +384,13 @@ def small_stage_4() -> None:
     of_loop = TrainConfig, SpeedConfig, SmallConfig, SmallLossConfig, SmallPairConfig
     typed = parse(__doc__, *configs, without=["probe"], foreign=of_loop, method="stage 4")
     flags = override(TrainFlags(), typed)
-    if flags.method != "ccmp" or flags.preset == "paper":
+    if flags.method != "ccmp" or flags.preset not in (None, "small"):
         raise UserError("only the small CCMP has a stage 4; check --method and --preset")
-    origin = ccmp_origin(flags, "small", SMALL, typed)
+    origin = find_origin(flags, "small", partial(choose_recipe, "ccmp", typed), typed)
+    assert origin  # only the first two stages can start afresh
     data = read_data(flags, override(DataConfig(), typed))
     with start(override(DeviceConfig(), typed)) as runtime:
-        runtime.print0(f"{data}\nweights: {origin.description}\ndevice: {runtime}")
+        runtime.print0(f"{data}\nweights: {origin}\ndevice: {runtime}")
         fit_judge(origin.path, data.training, data.validation, typed, runtime)
 
 
@@ -395,7 +401,8 @@ def main() -> None:
     flags = override(TrainFlags(), typed)
     data_cfg = override(DataConfig(), typed)
     preset = choose_preset(flags, data_cfg, typed)
-    recipe = choose_recipe(flags, preset, data_cfg, typed)
+    recipes = partial(choose_recipe, flags.method, typed)
+    recipe = recipes(preset, flags.stage)
 
     with start(override(DeviceConfig(), typed), gradients=True) as runtime:
         if flags.method == "ccmp" and preset == "paper":
@@ -404,31 +411,23 @@ def main() -> None:
         cfg = override(TrainConfig(), chosen)
         torch.manual_seed(cfg.seed)
         if flags.method == "ccmp":
-            ccmp, origin = starting_ccmp(flags, preset, recipe, typed)
+            ccmp, origin = starting_ccmp(flags, preset, recipes, typed)
             data = read_data(flags, data_cfg)
             stage = ccmp_stage(ccmp.to(runtime.device), flags.stage, data, chosen)
         else:
-            xtrack, origin = starting_xtrack(flags, recipe, typed)
+            xtrack, origin = starting_xtrack(flags, preset, recipes, typed)
             data = read_data(flags, data_cfg)
             stage = xtrack_stage(xtrack.to(runtime.device), flags.stage, data, chosen)
-        runtime.print0(f"{data}\npreset: {preset}, stage {flags.stage}")
-        runtime.print0(f"weights: {origin.description}\ndevice: {runtime}")
-        if stage.settings.get("trains_visibility") is False:
-            runtime.print0("no object is hidden in any view, so there is no visibility loss")
+        origin.check_trained(stage.model)
 
-        settings = vars(flags) | vars(data_cfg) | vars(cfg) | stage.settings
-        settings["preset"] = preset
-        settings["checkpoint"] = fingerprint(origin.path) if origin.path else None
-        settings["scenes"] = [len(split.scenes) for split in data.training + data.validation]
-        name = f"train-{flags.method}-stage{flags.stage}"
-        inputs = [origin.path, *data_cfg.data, *flags.val_data]
-        output = override(OutputConfig(), typed)
-        with open_run(output, name, settings, OUTPUTS, inputs, runtime) as out:
-            runtime.print0(f"out: {out}")
-            if data.skipped and runtime.is_main:
-                write_json(out / "skipped.json", data.skipped)
-                print(f"{out / 'skipped.json'} lists the {len(data.skipped)} skipped scenes")
-            train(stage, cfg, override(SpeedConfig(), chosen), runtime, out, data.seen(origin))
+        speed = override(SpeedConfig(), chosen)
+        state = TrainingState(stage.objective, stage.optimizers, cfg.ema)
+        used = vars(cfg) | stage.settings | {"preset": preset, "warmup": cfg.warmup_steps}
+        with (
+            open_training(used, typed, origin, data, speed, runtime) as out,
+            Monitor(out, state, stage.validation, speed, runtime) as monitor,
+        ):
+            train(stage, cfg, monitor, runtime)
 
 
 if __name__ == "__main__":

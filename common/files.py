@@ -111,6 +111,16 @@ def file_name(text: str) -> str:
     )
 
 
+@contextmanager
+def utf8_alias(path: Path) -> Iterator[Path]:
+    """Another path to the file, if its own is not UTF-8, which safetensors cannot open."""
+    if os.fsencode(path) == str(path).encode(errors="replace") or not path.is_file():
+        yield path
+        return
+    with open(path, "rb") as file:
+        yield Path("/dev/fd", str(file.fileno()))
+
+
 def cache_folder() -> Path:
     """Where rendered scenes, indexes and extracted frames are kept. Deleting it loses only time."""
     return Path(os.environ.get("CROSSVIEW_CACHE") or Path.home() / ".cache" / "crossview")

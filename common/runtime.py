@@ -18,6 +18,9 @@ from common.flags import flag
 
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]  # one example, or several stacked
+TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# One rank may work for days while the others wait. If one dies, torchrun ends the rest.
+PATIENCE = timedelta(days=365)
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,42 @@ class Runtime:
         return f"{name}, {str(self.dtype).removeprefix('torch.')}{processes}"
 
 
+def launcher_number(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.isdecimal():
+        raise UserError(f"the variable {name} is {text}, not a number; unset it, or use torchrun")
+    return int(text)
+
+
 def local_world_size() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, launcher_number("LOCAL_WORLD_SIZE", 1))
+
+
+def rank_and_world() -> tuple[int, int]:
+    """As torchrun sets them. With half of its variables, a process would work and save nothing."""
+    rank = launcher_number("RANK", 0)
+    world = launcher_number("WORLD_SIZE", 1)
+    if (rank, world) == (0, 1):
+        return rank, world
+    missing = [name for name in TORCHRUN if not os.environ.get(name)]
+    if missing or rank >= world:
+        fault = f"{missing[0]} is not set" if missing else "RANK is not below WORLD_SIZE"
+        raise UserError(
+            f"torchrun's variables are in use, but {fault}; unset RANK and WORLD_SIZE, "
+            "or start the command with torchrun"
+        )
+    return rank, world
+
+
+def join_others(backend: str) -> None:
+    try:
+        dist.init_process_group(backend, timeout=PATIENCE)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"cannot reach the other processes ({cause}); check MASTER_ADDR and MASTER_PORT, and "
+            f"on several nodes set {backend.upper()}_SOCKET_IFNAME to the network that they share"
+        ) from None
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -114,8 +151,8 @@ def start(cfg: DeviceConfig, gradients: bool = False) -> Iterator[Runtime]:
 
     gradients: the ranks will exchange them, for which each needs a GPU to itself.
     """
-    runtime = choose_runtime(cfg, int(os.environ.get("WORLD_SIZE", 1)))
-    runtime = replace(runtime, rank=int(os.environ.get("RANK", 0)))
+    rank, world = rank_and_world()
+    runtime = replace(choose_runtime(cfg, world), rank=rank)
     on_gpu = runtime.device.type == "cuda"
     keep_freed_memory()
     if on_gpu:
@@ -124,21 +161,23 @@ def start(cfg: DeviceConfig, gradients: bool = False) -> Iterator[Runtime]:
             raise UserError(
                 f"more processes than GPUs; use --nproc_per_node={gpus} or --device cpu"
             )
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        local_rank = launcher_number("LOCAL_RANK", 0)
         runtime = replace(runtime, device=torch.device("cuda", local_rank % gpus))
         torch.cuda.set_device(runtime.device)
         torch.backends.cuda.matmul.allow_tf32 = cfg.precision != "fp32"
         torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"
     if runtime.world > 1:
-        # Ranks may wait hours for each other at the end of an evaluation.
-        backend = "cpu:gloo,cuda:nccl" if on_gpu and gradients else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=24))
+        join_others("nccl" if on_gpu and gradients else "gloo")
     try:
         yield runtime
     except torch.OutOfMemoryError:
         raise UserError(
             "out of GPU memory; lower --size, or train with --micro-batch 1 --recompute"
         ) from None
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):  # torch has no class for this
+            raise MemoryError from None
+        raise
     if runtime.world > 1:
         dist.barrier()
         dist.destroy_process_group()

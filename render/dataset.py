@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -96,7 +97,13 @@ def write_scenes(root: Path, cfg: SceneConfig, split: str = "") -> None:
     write = partial(write_scene, root, cfg, split)
     if cfg.count == 1:
         return write(0)
-    with multiprocessing.get_context("spawn").Pool(min(cfg.count, os.cpu_count() or 1, 32)) as pool:
+    # The workers inherit deafness to Ctrl-C, or each would print a traceback.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        pool = multiprocessing.get_context("spawn").Pool(min(cfg.count, os.cpu_count() or 1, 32))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    with pool:
         done = pool.imap_unordered(write, range(cfg.count))
         for _ in tqdm(done, f"rendering {split}".strip(), cfg.count, unit="scene", disable=None):
             pass

@@ -1,5 +1,6 @@
 """What release 0.3.1 wrote still opens, and gives the numbers that it gave then."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from conftest import ROOT, run
 from released.make import RUNS, SHARED
 from safetensors.torch import load_file
 
-from common.files import fingerprint, read_json, write_json
+from common.files import read_json, write_json
 from flow import Prompt, SamplerConfig, make_prompt, sample
 from formats.splits import read_split
 from small.xtrack import cut_out
@@ -54,12 +55,17 @@ def test_xtrack_gives_the_same_scores(name):
 def test_an_unfinished_run_resumes_to_the_same_losses(method, capsys):
     out = Path(f"{method}-run")
     record = read_json(out / "run.json")
-    # A run knows its starting weights by their file's place and time, which copying changes.
-    record["settings"]["checkpoint"] = fingerprint(Path(f"{method}.safetensors"))
-    write_json(out / "run.json", record)
+    # That release knew its starting weights by their file's place and time, which copying changes.
+    weights = Path(f"{method}.safetensors").resolve()
+    facts = [(weights, weights.stat().st_size, weights.stat().st_mtime_ns)]
+    record["settings"]["checkpoint"] = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    if method == "ccmp":  # the other stays as a moved run's would
+        write_json(out / "run.json", record)
     same_examples = ["--cameras", 0] if method == "ccmp" else []  # 0.3.1 had no such setting
     run("train", *RUNS[method].split(), *SHARED.split(), *same_examples, "--out", out)
-    assert "resuming after step 2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "resuming after step 2" in printed
+    assert ("is taken to have begun with" in printed) == (method == "xtrack")
 
     ours = (out / "log.jsonl").read_text().splitlines()
     theirs = Path(f"{method}-log.jsonl").read_text().splitlines()

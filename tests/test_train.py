@@ -43,26 +43,27 @@ def test_each_stage_starts_from_the_last_and_changes_only_its_own_weights(tiny, 
     for stage in (1, 2, 3):
         run("train", *tiny, "--stage", stage)
     assert "from stage 2" in capsys.readouterr().out
-    one, two, three = (results(f"runs/train-ccmp-stage{stage}")[1] for stage in (1, 2, 3))
+    one, two = (results(f"runs/train-ccmp-stage{stage}")[1] for stage in (1, 2))
+    last = [load_file(f"runs/train-ccmp-stage{stage}/last.safetensors") for stage in (2, 3)]
 
     def changed(before, after):
         return {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
 
-    assert changed(one, two) == {
+    assert changed(one, last[0]) == {
         "backbone",
         "projector",
         "cue_projector",
         "mask_head",
         "visibility_head",
     }
-    assert changed(two, three) == {"visibility_head"}
+    assert changed(two, last[1]) == {"visibility_head"}
     assert {"curves.png", "preview.png"} < {
         path.name for path in Path("runs/train-ccmp-stage3").iterdir()
     }
 
 
 def test_stage_2_finds_its_own_stage_1_under_any_name_and_spelling(tiny, photos, capsys):
-    shutil.copytree(photos, "rig")
+    shutil.copytree(photos, "rig", ignore=shutil.ignore_patterns("*0003"))
     short = [flag for flag in tiny if flag not in ("--data", photos)] + ["--steps", 1]
     run("train", *short, "--data", "rig", "--out", "runs/mine")
     run("train", *short, "--data", photos)  # newer, but on other data
@@ -98,7 +99,7 @@ def test_the_small_preset_falls_back_on_the_shipped_model_and_the_paper_preset_r
         run("train", *flags, "--preset", "paper")
 
 
-@pytest.mark.parametrize(("stage", "fatal_write"), [(1, 1), (1, 3), (2, 2), (2, 5), (3, 4)])
+@pytest.mark.parametrize(("stage", "fatal_write"), [(1, 1), (1, 4), (2, 3), (2, 7), (3, 5)])
 def test_a_run_killed_while_saving_resumes_to_the_same_bits(tiny, monkeypatch, stage, fatal_write):
     run("train", *tiny, "--steps", 1, "--out", "start")
     flags = [*tiny, "--stage", stage, "--checkpoint", "start", "--save-seconds", 0]
@@ -165,6 +166,7 @@ def test_the_best_validation_is_kept_and_outlives_a_loss_that_is_not_finite(tiny
         run("train", *tiny, "--steps", 9, "--out", "out")
     state, facts = read_tensors(Path("out/model.safetensors"), "ccmp")
     assert facts["step"] == 2 and all(value.isfinite().all() for value in state.values())
+    assert read_tensors(Path("out/last.safetensors"), "ccmp")[1]["step"] == 4
 
 
 def test_each_ablation_is_one_flag_that_changes_the_run(tiny, videos):
@@ -193,7 +195,7 @@ def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(pho
         shutil.copy(f"rig/{scene}/views/ego.jpg", f"rig/{scene}/views/exo.jpg")
     flags = "--stage 2 --data rig --size 56 --steps 2 --batch 2 --val-count 1 --weight-decay 0"
     run("train", *flags.split(), "--lr", 0.01, "--out", "out")
-    before, after = load_file(SHIPPED_CCMP), load_file("out/model.safetensors")
+    before, after = load_file(SHIPPED_CCMP), load_file("out/last.safetensors")
     changed = {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
     assert "mask_head" in changed and "visibility_head" not in changed
     assert "no visibility loss" in capsys.readouterr().out
@@ -202,10 +204,10 @@ def test_with_no_absence_in_the_data_tuning_leaves_the_visibility_head_alone(pho
 def test_a_checkpoint_knows_the_scenes_of_all_its_stages_wherever_they_move(tiny, photos, videos):
     one, two = ([*tiny, "--steps", 1, "--val-data", photos / f"scene-0-000{i}"] for i in (0, 1))
     run("train", *one, "--out", "one")
-    run("train", *two, "--stage", 2, "--checkpoint", "one", "--out", "two")
+    run("train", *two, "--stage", 2, "--checkpoint", "one/last.safetensors", "--out", "two")
     moved = read_folders(shutil.copytree(photos, Path("moved"))).scenes
     names = [scene.name for scene in moved]
-    assert seen_by(Path("one"), moved) == (names, names[:1])
+    assert seen_by(Path("one/last.safetensors"), moved) == (names, names[:1])
     assert seen_by(Path("two"), moved) == (names, names[:2])
     namesakes = read_folders(videos).scenes
     namesakes = [replace(scene, name=name) for scene, name in zip(namesakes, names, strict=False)]

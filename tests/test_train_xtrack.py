@@ -61,7 +61,7 @@ def test_the_paper_preset_trains_lora_in_two_stages_and_predicts(
     one, two = (log(f"runs/train-xtrack-stage{stage}")[1] for stage in (1, 2))
     assert all(one[term] > 0 for term in ("flow", "align", "negative", "cycle"))
     assert "cycle" not in two and two["negative"] > 0
-    weights = load_file("runs/train-xtrack-stage2/model.safetensors")
+    weights = load_file("runs/train-xtrack-stage2/last.safetensors")
     assert all(value.any() for key, value in weights.items() if "fc1.up" in key)
     flags = ["--method", "xtrack", "--checkpoint", "runs/train-xtrack-stage2", "--steps", 2]
     run("evaluate", *flags, "--guidance", 2, "--data", clips, "--objects", 1, "--out", "scores")
@@ -155,6 +155,9 @@ def test_refusals(small, paper, clips):
     for flags, message in [
         ([*small, "--cells", 2], "--cells is not a setting of xtrack"),
         (["--rank", 4], "--rank is not a setting of ccmp"),
+        ([*small, "--row", "I", "--gamma", 1], "--gamma would do nothing"),
+        ([*small, "--row", "V"], "--row would do nothing"),
+        ([*small, "--prompt", "p"], "--prompt would do nothing"),
         ([*small, "--stage", 3], "two stages"),
         ([*small, "--frames", 12], "1 \\+ 4k, such as 13"),
         ([*small, "--frames", 12, "--stage", 2], "1 \\+ 4k"),

@@ -7,6 +7,7 @@ one must default to the old behaviour. The metadata may also say which scenes th
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.errors import UserError
-from common.files import atomic
+from common.files import atomic, utf8_alias
 from common.flags import Config, override
 from common.masks import round_up
 from dit import PATCH, DiT, DiTConfig, LoRA, add_lora, fresh_dit
@@ -58,14 +59,35 @@ def checkpoint_file(path: Path) -> Path:
 
 def write_tensors(path: Path, state: State, metadata: dict[str, Any]) -> None:
     tensors = {key: value.detach().cpu().contiguous() for key, value in state.items()}
+    header = {"crossview": json.dumps({"format": FORMAT, **metadata})}
     with atomic(path) as unfinished:
-        save_file(tensors, unfinished, {"crossview": json.dumps({"format": FORMAT, **metadata})})
+        try:
+            save_file(tensors, unfinished, header)
+        except SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(str(error)) from None
+
+
+def parse_header(header: dict[str, str], path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(header.get("crossview", "{}")))
+    except (ValueError, TypeError, RecursionError):
+        raise UserError(f"{path} has damaged settings; get it again") from None
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Without the tensors. Empty for a file that is not ours, such as the authors'."""
+    try:
+        with utf8_alias(checkpoint_file(path)) as alias, safe_open(alias, "pt") as file:
+            return parse_header(file.metadata() or {}, path)
+    except SafetensorError:
+        return {}
 
 
 def read_tensors(path: Path, method: str) -> tuple[State, dict[str, Any]]:
     """method: the kind of file that is expected."""
-    state, header = read_safetensors(path)
-    metadata = json.loads(header.get("crossview", "{}"))
+    with utf8_alias(path) as alias:
+        state, header = read_safetensors(alias)
+    metadata = parse_header(header, path)
     version = metadata.get("format", 0)
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, newer than this crossview; upgrade")
@@ -79,6 +101,34 @@ def save_model(path: Path, model: CCMP | XTrack, half: bool = False, **metadata:
         save_ccmp(path, model, half, **metadata)
     else:
         save_xtrack(path, model, half, **metadata)
+
+
+def patch_side(path: Path) -> int:
+    """In pixels. A checkpoint's sizes were rounded up to multiples of it."""
+    metadata = read_metadata(path)
+    if metadata.get("method") == "xtrack":
+        codec = PixelCodec if metadata["model"]["base"] == "none" else WanVAE
+        return codec.stride[1] * PATCH
+    return metadata.get("backbone", {}).get("patch", 1)
+
+
+def stored(config: type[Config], settings: dict[str, Any], path: Path) -> Config:
+    unknown = settings.keys() - vars(config()).keys()
+    if unknown:
+        raise UserError(f"{path} is a fork's, with {min(unknown)}; load it with that fork's code")
+    return config(**settings)
+
+
+def lacking(model: nn.Module, state: State) -> list[str]:
+    """The model's tensors that `state` does not have, or has in another shape."""
+    wanted = model.state_dict()
+    return [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
+
+
+def with_fresh(model: nn.Module, state: State, fresh: list[str]) -> State:
+    """`state`, with the model's own values for what it lacks. Their names go into `fresh`."""
+    fresh += lacking(model, state)
+    return state | {key: value for key, value in model.state_dict().items() if key in fresh}
 
 
 def changed(held: Config, changes: dict[str, Any], fixed: Iterable[str], path: object) -> Config:
@@ -108,21 +158,14 @@ class Seen(NamedTuple):
 def scene_key(scene: Scene) -> str:
     """It survives a move. Users' scene names recur between folders, so their pictures stand in."""
     if scene.is_benchmark:
-        return hashlib.sha256(scene.recording.encode()).hexdigest()[:12]
+        return hashlib.sha256(os.fsencode(scene.recording)).hexdigest()[:12]
     pictures = sorted(view(0).tobytes() for view in scene.views.values())
     return hashlib.sha256(b"".join(pictures)).hexdigest()[:12]
 
 
 def recorded_keys(path: Path | None) -> dict[str, list[str]]:
-    """By the fields of Seen. Empty for a file that does not say, such as the authors'."""
-    if path is None:
-        return {}
-    try:
-        with safe_open(checkpoint_file(path), "pt") as file:
-            header = file.metadata() or {}
-    except SafetensorError:
-        return {}
-    return json.loads(header.get("crossview", "{}")).get("seen", {})
+    """By the fields of Seen. Empty for a file that does not say."""
+    return read_metadata(path).get("seen", {}) if path else {}
 
 
 def keys_to_record(
@@ -193,16 +236,17 @@ def save_ccmp(path: Path, model: CCMP, half: bool = False, **metadata: Any) -> N
     write_tensors(path, state, {"method": "ccmp", **settings, **metadata})
 
 
-def load_ccmp(path: Path, frozen_vit: str | None = None, **changes: Any) -> CCMP:
+def load_ccmp(path: Path, frozen_vit: str | None = None, fresh: Any = None, **changes: Any) -> CCMP:
     """path: a checkpoint, or a training folder. frozen_vit: where the backbone is, if it moved.
 
+    fresh: a list, if tensors that are new or reshaped may start afresh. It receives their names.
     changes: to the stored settings, such as another size.
     """
     path = checkpoint_file(path)
     if path.suffix in (".pth", ".pt") and path.exists():
-        return from_release(read_pth(path).get("encoder", {}), path, **changes)
+        return from_release(read_pth(path).get("encoder", {}), path, fresh, **changes)
     state, metadata = read_tensors(path, "ccmp")
-    held = SmallConfig(**metadata["model"])
+    held = stored(SmallConfig, metadata["model"], path)
     vit = ViTConfig(**metadata["backbone"])
     cfg = changed_ccmp(held, changes, vit, path)
 
@@ -212,13 +256,20 @@ def load_ccmp(path: Path, frozen_vit: str | None = None, **changes: Any) -> CCMP
         if not same_weights(state["extractor.embed.cls"], frozen["embed.cls"]):
             raise UserError(f"{path} was trained on {held.backbone}, not on {cfg.backbone}")
         state |= {f"extractor.{key}": value for key, value in frozen.items()}
-    with torch.device("meta"):
+
+    def build() -> CCMP:
         extractor: ViT | ConvNeXt
         if "widths" in metadata["extractor"]:
             extractor = ConvNeXt(ConvNeXtConfig(**metadata["extractor"]))
         else:
             extractor = ViT(ViTConfig(**metadata["extractor"]))
-        model = build_ccmp(cfg, ViT(vit), extractor)
+        return build_ccmp(cfg, ViT(vit), extractor)
+
+    with torch.device("meta"):
+        model = build()
+    if fresh is not None and lacking(model, state):
+        model = build()  # with real starting values
+        state = with_fresh(model, state, fresh)
     return load_strict(model, state, path)
 
 
@@ -231,7 +282,9 @@ def changed_ccmp(
     return in_whole_patches(changed(held, changes, fixed, path), vit)
 
 
-def from_release(state: State, name: object, **changes: Any) -> CCMP:
+def from_release(
+    state: State, name: object, fresh: list[str] | None = None, **changes: Any
+) -> CCMP:
     """The state dict in the authors' best_test_miou.pth, with the numerics it was trained under."""
 
     def part(prefix: str) -> State:
@@ -251,7 +304,11 @@ def from_release(state: State, name: object, **changes: Any) -> CCMP:
     with torch.device("meta"):
         model = CCMP(cfg, backbone, extractor)
     backbones = rename(model.state_dict(), [(r"^(?!backbone\.|extractor\.)", None)])
-    return load_strict(model, backbones | heads, name)
+    state = backbones | heads
+    if fresh is not None and lacking(model, state):
+        model = CCMP(cfg, backbone, extractor)  # with real starting values
+        state = with_fresh(model, state, fresh)
+    return load_strict(model, state, name)
 
 
 # XTrack. A checkpoint holds only what was trained, the prompt's embedding, and enough of the base
@@ -323,14 +380,14 @@ def save_xtrack(path: Path, model: XTrack, half: bool = False, **metadata: Any) 
     write_tensors(path, state, {"method": "xtrack", **settings, **metadata})
 
 
-def load_xtrack(path: Path, base: str | None = None, **changes: Any) -> XTrack:
+def load_xtrack(path: Path, base: str | None = None, fresh: Any = None, **changes: Any) -> XTrack:
     """path: a checkpoint, or a training folder. base: where Wan2.1 is, if it has moved.
 
-    changes: to the stored settings, such as another size.
+    fresh, changes: as for load_ccmp.
     """
     path = checkpoint_file(path)
     state, metadata = read_tensors(path, "xtrack")
-    held = SmallXTrackConfig(**metadata["model"])
+    held = stored(SmallXTrackConfig, metadata["model"], path)
     if base and (base == "none") != (held.base == "none"):
         raise UserError(f"{path} was trained with --base {held.base}; leave that flag out")
     cfg = changed(held, changes | {"base": base or held.base}, XTRACK_STRUCTURE, path)
@@ -339,4 +396,7 @@ def load_xtrack(path: Path, base: str | None = None, **changes: Any) -> XTrack:
         raise UserError(f"{path} was trained on {held.base}, and {cfg.base} differs")
     own = own_tensors(model)
     frozen = {key: value for key, value in model.state_dict().items() if key not in own}
-    return load_strict(model, frozen | state, path)
+    state = frozen | state
+    if fresh is not None:
+        state = with_fresh(model, state, fresh)
+    return load_strict(model, state, path)

@@ -1,6 +1,9 @@
 """Examples into micro-batches on the device, with each process taking its share."""
 
+import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +47,21 @@ def micro_batches(count: int, size: int, runtime: Runtime) -> list[range]:
     return [range(i, min(i + size, last)) for i in range(first, last, size)]
 
 
+def outlast_sigterm(worker: int) -> None:
+    """A cluster signals every process, but the trainer needs its loaders until it has saved."""
+    trainer = multiprocessing.parent_process()
+    if trainer is None or not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def obey_the_trainer_alone() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=obey_the_trainer_alone, daemon=True).start()
+
+
 def load_batches(
     examples: Dataset[Batch], indices: Any, workers: int | None, runtime: Runtime
 ) -> Iterator[Batch]:
@@ -51,5 +69,12 @@ def load_batches(
     if workers is None:
         workers = spare_cores(runtime)
     pin = runtime.device.type == "cuda"
-    for batch in DataLoader(examples, batch_sampler=indices, num_workers=workers, pin_memory=pin):
+    loader = DataLoader(
+        examples,
+        batch_sampler=indices,
+        num_workers=workers,
+        pin_memory=pin,
+        worker_init_fn=outlast_sigterm,
+    )
+    for batch in loader:
         yield {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}

@@ -1,21 +1,22 @@
 """From train.py's flags to where a run starts: its preset, its weights and its data.
 
 The weights are, in this order: those of --checkpoint; fresh ones, for a first stage; those of the
-stage before, from runs/; or the shipped model's.
+stage before, if runs/ has just one that fits; or the shipped model's, if it has none at all.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from torch import nn
 
 from common.errors import UserError
 from common.flags import Overrides, flag, override
-from common.runs import RECORD, read_record
+from common.runs import Settings
 from flow import XTrack
 from formats.record import Split
 from formats.splits import DataConfig, describe, training_splits, underlying
-from losses import FlowLossConfig
 from model import CCMP
 from render.dataset import rendered
 from small.ccmp import SmallConfig
@@ -31,11 +32,24 @@ from training.checkpoint import (
     load_xtrack,
     new_ccmp,
     new_xtrack,
+    read_metadata,
     read_tensors,
 )
+from training.earlier import Run, defaults, training_runs
+from training.inputs import PRETRAINED
 
-GROUNDING = ("align_weight", "negative_weight")  # with the crop, what tells Table 2's rows apart
-Settings = dict[str, Any]  # of a run, as its run.json has them
+# A preset goes on from its own runs, and has no shipped model, unless these tables say otherwise.
+GOES_ON_FROM = {"small": ["small", "tune"], "tune": []}
+SHIPPED = {  # by method and preset
+    ("ccmp", "small"): SHIPPED_CCMP,
+    ("ccmp", "tune"): SHIPPED_CCMP,
+    ("xtrack", "small"): SHIPPED_XTRACK,
+}
+AS_SHIPPED = {  # a shipped model stands in for the stage before only if these are its preset's
+    "ccmp": CCMP_STRUCTURE,
+    "xtrack": (*XTRACK_STRUCTURE, "base", "align_weight", "negative_weight"),
+}
+Recipes = Callable[[str, int], Overrides]  # a preset and a stage -> its recipe
 
 
 @dataclass(frozen=True)
@@ -65,34 +79,31 @@ class XTrackFlags:
     prompt: Path = flag(Path("runs/prepare-wan/prompt.safetensors"), "what prepare_wan stored")
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True)
+class Origin:
     """Where the starting weights come from."""
 
     path: Path | None  # None for fresh ones
     description: str
+    settings: Settings | None = None  # of the earlier run, if it was found in runs/
+    fresh: list[str] = field(default_factory=list)  # the tensors that the file did not have
 
+    def __str__(self) -> str:
+        text = self.description
+        if self.path and read_metadata(self.path).get("step") == 0:
+            text += " (its run's starting weights, which its training did not improve)"
+        if self.fresh:
+            text += f"\nfresh weights, which that file lacks: {', '.join(self.fresh)}"
+        return text
 
-# Earlier runs.
-
-
-def same_data(settings: Settings, data: Sequence[Path]) -> bool:
-    """Whether a run's --data is this one, however either is spelled."""
-    theirs = [Path(root).resolve() for root in settings.get("data", [])]
-    return theirs == [root.resolve() for root in data]
-
-
-def training_runs(
-    method: str, stage: int, data: Sequence[Path], finished: bool = True
-) -> list[tuple[Path, Settings]]:
-    """Those in runs/, with their settings: first the runs on this data, and the newest first."""
-    found = []
-    for path in sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda p: -p.stat().st_mtime):
-        record = read_record(path.parent)
-        settings = record.get("settings", {})
-        same_stage = settings.get("method") == method and settings.get("stage") == stage
-        if same_stage and record.get("finished", False) == finished:
-            found.append((path.parent, settings))
-    return sorted(found, key=lambda run: not same_data(run[1], data))
+    def check_trained(self, model: nn.Module) -> None:
+        """Fresh weights that stayed frozen would spoil the model for good."""
+        for name, weight in model.named_parameters():
+            if name in self.fresh and not weight.requires_grad:
+                raise UserError(
+                    f"{self.path} lacks {name}, which this stage does not train; "
+                    "start with a stage that does"
+                )
 
 
 # The preset.
@@ -120,12 +131,9 @@ def tunes(flags: TrainFlags, data: DataConfig, out: Path | None) -> bool:
     is_stage_2 = flags.method == "ccmp" and flags.stage == 2 and flags.continues
     if not is_stage_2 or flags.checkpoint or not data.data:
         return False
-    runs = training_runs("ccmp", 1, data.data) + training_runs("ccmp", 2, data.data, finished=False)
-    earlier = [settings for _, settings in runs]
-    held = read_record(out) if out else {}
-    if held and not held.get("finished"):
-        earlier.append(held["settings"])
-    return not any(s.get("preset") == "small" and same_data(s, data.data) for s in earlier)
+    runs = training_runs("ccmp", 1, finished=True) + training_runs("ccmp", 2, False, out)
+    small = [run for run in runs if run.settings["preset"] == "small"]
+    return not any(run.reads_from(data) or run.has_data(data) for run in small)
 
 
 # The weights. A checkpoint keeps its own settings, except for those that were typed.
@@ -133,7 +141,7 @@ def tunes(flags: TrainFlags, data: DataConfig, out: Path | None) -> bool:
 
 def with_absolute_paths(typed: Overrides) -> Overrides:
     """A checkpoint must find its pretrained weights from any directory."""
-    names = [name for name in ("backbone", "extractor", "base") if name in typed]
+    names = [name for name in PRETRAINED if name in typed]
     local = [name for name in names if Path(typed[name]).exists()]
     return typed | {name: str(Path(typed[name]).resolve()) for name in local}
 
@@ -142,93 +150,121 @@ def typed_for(config: object, typed: Overrides) -> Overrides:
     return {name: value for name, value in typed.items() if name in vars(config)}
 
 
-def no_stage_before(stage: int) -> UserError:
-    way_round = ", or skip it with --no-probe" if stage == 2 else ""
-    return UserError(
-        f"stage {stage} starts from stage {stage - 1}: train that first with the same model "
+def find_origin(
+    flags: TrainFlags, preset: str, recipes: Recipes, typed: Overrides
+) -> Origin | None:
+    """None for fresh weights."""
+    if flags.checkpoint:
+        path = checkpoint_file(flags.checkpoint)
+        return Origin(path, str(path))
+    shipped = SHIPPED.get((flags.method, preset))
+    presets = GOES_ON_FROM.get(preset, [preset])
+    if not flags.continues:
+        return None
+    if not presets:
+        return from_shipped(shipped)
+
+    before = flags.stage - 1
+    runs = training_runs(flags.method, before, finished=True)
+    origins = {run.folder: from_run(run) for run in runs}
+    candidates = [*origins.values(), from_shipped(shipped)]
+    resumed = origin_to_resume(flags, preset, recipes, typed, candidates)
+    if resumed:
+        return resumed
+    if runs:
+        return origins[only_fitting(runs, flags, presets, recipes, typed).folder]
+
+    usual = defaults(flags.method) | recipes(preset, before)
+    if shipped and all(typed.get(n, usual[n]) == usual[n] for n in AS_SHIPPED[flags.method]):
+        return Origin(shipped, f"the shipped small model, as runs/ has no finished stage {before}")
+    way_round = ", or skip it with --no-probe" if flags.stage == 2 else ""
+    raise UserError(
+        f"stage {flags.stage} starts from stage {before}: train that first with the same model "
         f"flags, or give --checkpoint{way_round}"
     )
 
 
+def from_run(run: Run) -> Origin:
+    stage = f"stage {run.settings['stage']}, {run.settings['steps']} steps"
+    return Origin(run.model, f"{run.model}, from {stage}", run.settings)
+
+
+def from_shipped(path: Path | None) -> Origin:
+    return Origin(path, "the shipped small model")
+
+
+def origin_to_resume(
+    flags: TrainFlags, preset: str, recipes: Recipes, typed: Overrides, origins: list[Origin]
+) -> Origin | None:
+    """A killed run keeps the weights that it began with, whatever has finished since."""
+    data = override(DataConfig(), typed)
+    for run in training_runs(flags.method, flags.stage, False, typed.get("out")):
+        if run.settings["preset"] == preset and run.is_retyped(
+            recipes(preset, flags.stage), typed, data
+        ):
+            for origin in origins:
+                if origin.path and run.began_with(origin.path):
+                    return origin
+    return None
+
+
+def only_fitting(
+    runs: list[Run], flags: TrainFlags, presets: list[str], recipes: Recipes, typed: Overrides
+) -> Run:
+    """The one run that this command, typed for the stage before, would have made."""
+    before = flags.stage - 1
+    data = override(DataConfig(), typed)
+    differences = {}
+    for run in runs:
+        preset = run.settings["preset"]
+        differences[run.folder] = f"its preset is {preset}"
+        if preset in presets:
+            asked = vars(flags) | vars(data) | defaults(flags.method)
+            asked |= recipes(preset, before) | typed
+            differences[run.folder] = run.difference(asked, typed, data) or ""
+    fitting = [run for run in runs if not differences[run.folder]]
+    if len(fitting) == 1:
+        return fitting[0]
+    entries = []
+    for run in runs:
+        verdict = differences[run.folder] or f"it fits, with {run.settings['steps']} steps"
+        entries.append(f"{run.folder} ({verdict})")
+    raise UserError(
+        f"stage {flags.stage} starts from stage {before}, and runs/ has {len(fitting)} with this "
+        f"model, losses and data; choose with --checkpoint: {', '.join(entries)}"
+    )
+
+
 def starting_ccmp(
-    flags: TrainFlags, preset: str, recipe: Overrides, typed: Overrides
+    flags: TrainFlags, preset: str, recipes: Recipes, typed: Overrides
 ) -> tuple[CCMP, Origin]:
     typed = with_absolute_paths(typed)
-    wanted = override(SmallConfig(), recipe, typed)
-    origin = ccmp_origin(flags, preset, recipe, typed)
-    if origin.path:
-        return load_ccmp(origin.path, typed.get("backbone"), **typed_for(wanted, typed)), origin
-    return new_ccmp(wanted), origin
-
-
-def ccmp_origin(flags: TrainFlags, preset: str, recipe: Overrides, typed: Overrides) -> Origin:
-    wanted = vars(override(SmallConfig(), recipe, typed))
-    if flags.checkpoint:
-        path = checkpoint_file(flags.checkpoint)
-        return Origin(path, str(path))
-    if preset == "tune":
-        return Origin(SHIPPED_CCMP, "the shipped small model")
-    if not flags.continues:
-        return Origin(None, f"{wanted['backbone']} with fresh heads")
-
-    before = flags.stage - 1
-    names = [*CCMP_STRUCTURE, *(name for name in ("backbone", "extractor") if name in typed)]
-    for folder, settings in training_runs("ccmp", before, typed.get("data", ())):
-        settings = vars(SmallConfig()) | settings
-        same_size = (settings["preset"] == "paper") == (preset == "paper")
-        if same_size and all(settings[name] == wanted[name] for name in names):
-            path = folder / "model.safetensors"
-            return Origin(path, f"{path}, from stage {before}")
-    shipped = vars(override(SmallConfig(), recipe))
-    if preset == "small" and all(shipped[name] == wanted[name] for name in CCMP_STRUCTURE):
-        why = f"as runs/ has no finished stage {before}"
-        return Origin(SHIPPED_CCMP, f"the shipped small model, {why}")
-    raise no_stage_before(flags.stage)
+    wanted = override(SmallConfig(), recipes(preset, flags.stage), typed)
+    origin = find_origin(flags, preset, recipes, typed)
+    if origin and origin.path:
+        changes = typed_for(wanted, typed)
+        return load_ccmp(origin.path, typed.get("backbone"), origin.fresh, **changes), origin
+    return new_ccmp(wanted), Origin(None, f"{wanted.backbone} with fresh heads")
 
 
 def starting_xtrack(
-    flags: TrainFlags, recipe: Overrides, typed: Overrides
+    flags: TrainFlags, preset: str, recipes: Recipes, typed: Overrides
 ) -> tuple[XTrack, Origin]:
     typed = with_absolute_paths(typed)
-    wanted = override(SmallXTrackConfig(), recipe, typed)
-    origin = xtrack_origin(flags, recipe, typed)
-    if origin.path:
-        return load_xtrack(origin.path, **typed_for(wanted, typed)), origin
+    wanted = override(SmallXTrackConfig(), recipes(preset, flags.stage), typed)
+    origin = find_origin(flags, preset, recipes, typed)
+    if origin and origin.path:
+        return load_xtrack(origin.path, fresh=origin.fresh, **typed_for(wanted, typed)), origin
     if wanted.base == "none":
-        return new_xtrack(wanted), origin
+        return new_xtrack(wanted), Origin(None, "a small DiT, from nothing")
     path = override(XTrackFlags(), typed).prompt
     if not path.is_file():
         raise UserError(
             f"{path} does not exist; run `crossview prepare_wan` once, and give --prompt its file"
         )
     tensors, _ = read_tensors(path, "prompt")
-    return new_xtrack(wanted, tensors["prompt"]), origin
-
-
-def xtrack_origin(flags: TrainFlags, recipe: Overrides, typed: Overrides) -> Origin:
-    wanted = vars(override(SmallXTrackConfig(), recipe, typed))
-    wanted = wanted | vars(override(FlowLossConfig(), recipe, typed))
-    if flags.checkpoint:
-        path = checkpoint_file(flags.checkpoint)
-        return Origin(path, str(path))
-    if not flags.continues:
-        if wanted["base"] == "none":
-            return Origin(None, "a small DiT, from nothing")
-        if wanted["rank"]:
-            return Origin(None, f"{wanted['base']} with LoRA")
-        return Origin(None, "Wan's DiT, from nothing")
-
-    for folder, settings in training_runs("xtrack", 1, typed.get("data", ())):
-        settings = vars(SmallXTrackConfig()) | settings
-        same_model = all(settings[name] == wanted[name] for name in ("base", *XTRACK_STRUCTURE))
-        same_row = all(bool(settings[name]) == bool(wanted[name]) for name in GROUNDING)
-        if same_model and same_row:
-            path = folder / "model.safetensors"
-            return Origin(path, f"{path}, from stage 1")
-    as_shipped = not any(name in typed for name in (*XTRACK_STRUCTURE, *GROUNDING))
-    if wanted["base"] == "none" and as_shipped:
-        return Origin(SHIPPED_XTRACK, f"{SHIPPED_XTRACK}, as runs/ has no finished stage 1")
-    raise no_stage_before(flags.stage)
+    description = f"{wanted.base} with LoRA" if wanted.rank else "Wan's DiT, from nothing"
+    return new_xtrack(wanted, tensors["prompt"]), Origin(None, description)
 
 
 # The data.

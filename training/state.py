@@ -19,6 +19,7 @@ class TrainingState:
         self.ema_decay = ema_decay
         self.step = 0
         self.best = -math.inf  # validation score
+        self.best_step: int | None = None
         self.log: list[dict[str, float]] = []
         self.weights = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.ema: dict[str, Tensor] = {}
@@ -37,6 +38,16 @@ class TrainingState:
         if self.ema:  # it spans about a tenth of the run at first, so that short runs move too
             decay = min(self.ema_decay, (self.step - 1) / (self.step + 9))
             torch._foreach_lerp_(list(self.ema.values()), list(self.weights.values()), 1 - decay)
+
+    def rank(self, score: float) -> bool:
+        """Whether this step's validation score is the best yet. The start's stands until a later
+        one equals it, so that a run which only does harm keeps its starting weights."""
+        ends_the_start = self.best_step == 0 and not score < self.best
+        is_best = self.step == 0 or ends_the_start or score > self.best
+        if is_best:
+            self.best = score
+            self.best_step = self.step
+        return is_best
 
     @contextmanager
     def using_ema(self) -> Iterator[None]:
@@ -69,7 +80,12 @@ class TrainingState:
         for name, p in self.weights.items():
             tensors[f"weight/{name}"] = p
             tensors |= {f"{kind}/{name}": value for kind, value in moments[p].items()}
-        progress = {"step": self.step, "best": self.best, "log": self.log}
+        progress = {
+            "step": self.step,
+            "best": self.best,
+            "best_step": self.best_step,
+            "log": self.log,
+        }
         write_tensors(path, tensors, {"method": "training state", **progress})
 
     @torch.no_grad()
@@ -77,6 +93,7 @@ class TrainingState:
         tensors, metadata = read_tensors(path, "training state")
         self.step = metadata["step"]
         self.best = metadata["best"]
+        self.best_step = metadata.get("best_step")
         self.log = metadata["log"]
         moments = self.moments()
         for key, value in tensors.items():
