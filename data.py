@@ -369,7 +369,7 @@ class Clips(Examples):
         first_right = read_right(first)
         height = self.net.size
         shapes = [first_left.shape, first_right.shape]
-        widths = view_widths(shapes, height, self.token, one_of_each=True)
+        widths = view_widths(shapes, height, self.token)
         left_width, right_width = widths
         video = diptych(
             resized_frames(read_left, frames, first_left, left_width, height),

@@ -65,19 +65,14 @@ class Prompt(NamedTuple):
         return Prompt(self.mask[chosen], self.crop[chosen], self.box[chosen])
 
 
-def view_widths(
-    shapes: Sequence[Sequence[int]], height: int, token: int, one_of_each: bool = False
-) -> tuple[int, int]:
+def view_widths(shapes: Sequence[Sequence[int]], height: int, token: int) -> tuple[int, int]:
     """Each view becomes a square or 16:9, as the paper's 448x448 and 448x800 are.
 
     shapes: (height, width) of the query's view and the target's. token: a token's side, in pixels.
-    one_of_each: the narrower is the square, so that all the diptychs of a batch are alike.
     """
     wide = round(height * 16 / 9 / token) * token
     query_aspect = shapes[0][1] / shapes[0][0]
     target_aspect = shapes[1][1] / shapes[1][0]
-    if one_of_each:
-        return (height, wide) if query_aspect <= target_aspect else (wide, height)
     query_width = wide if query_aspect > 1.3 else height  # 4:3 already counts as wide
     target_width = wide if target_aspect > 1.3 else height
     return query_width, target_width

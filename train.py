@@ -279,7 +279,7 @@ def learning_rate(step: int, cfg: TrainConfig) -> float:
 
 
 def accumulate(
-    network: nn.Module, batches: Iterator[Batch], count: int, weight: float, runtime: Runtime
+    network: nn.Module, batches: Iterator[list[Batch]], count: int, weight: float, runtime: Runtime
 ) -> dict[str, Tensor]:
     """Add up the gradients of `count` micro-batches, with `weight` for each example.
 
@@ -287,15 +287,17 @@ def accumulate(
     """
     sums: dict[str, Tensor] = {}
     for i in range(count):
-        more_to_come = i < count - 1  # the ranks exchange gradients only after the last
-        wait = isinstance(network, DistributedDataParallel) and more_to_come
-        with network.no_sync() if wait else nullcontext():  # type: ignore[operator]
-            with runtime.autocast():
-                losses = network(next(batches))
-            loss = losses["loss"].sum() * weight
-            (loss * runtime.world).backward()  # DDP divides by the number of ranks
-        for key, value in losses.items():
-            sums[key] = sums.get(key, 0) + value.detach().sum() * weight
+        pieces = next(batches)  # several only if its examples differ in shape
+        for batch in pieces:
+            is_last = i == count - 1 and batch is pieces[-1]  # only then do the ranks exchange
+            wait = isinstance(network, DistributedDataParallel) and not is_last
+            with network.no_sync() if wait else nullcontext():  # type: ignore[operator]
+                with runtime.autocast():
+                    losses = network(batch)
+                loss = losses["loss"].sum() * weight
+                (loss * runtime.world).backward()  # DDP divides by the number of ranks
+            for key, value in losses.items():
+                sums[key] = sums.get(key, 0) + value.detach().sum() * weight
     return sums
 
 

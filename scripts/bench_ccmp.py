@@ -122,7 +122,7 @@ def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
         model.backbone.recompute = recompute
         model.extractor.recompute = recompute
         starts = range(0, flags.batch, micro_batch)
-        parts = (rows_of_batch(start, micro_batch) for start in starts)
+        parts = ([rows_of_batch(start, micro_batch)] for start in starts)
         accumulate(objective, parts, len(starts), 1 / flags.batch, runtime)
         gradient = model.projector.weight.grad
         assert gradient is not None

@@ -119,7 +119,7 @@ def xtrack_train_row(flags: BenchFlags, runtime: Runtime) -> Row:
 
     def ours() -> Tensor:
         objective.zero_grad()
-        accumulate(objective, iter([batch]), 1, 1.0, runtime)
+        accumulate(objective, iter([[batch]]), 1, 1.0, runtime)
         gradient = model.dit.get_parameter("blocks.0.attention.q.up.weight").grad
         assert gradient is not None
         return gradient

@@ -49,6 +49,7 @@ def setting(**changes):
 def test_the_papers_sizes():
     assert view_widths([(1408, 1408), (2160, 3840)], 448, 16) == (448, 800)
     assert view_widths([(540, 960), (704, 704)], 448, 16) == (800, 448)
+    assert view_widths([(1408, 1408), (3840, 2160)], 448, 16) == (448, 448)
 
 
 def test_the_query_shares_the_first_frames_places_and_its_target_side_is_zeros():

@@ -6,10 +6,11 @@ import signal
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.flags import flag
 from common.runtime import Batch, Runtime, local_world_size
@@ -62,19 +63,33 @@ def outlast_sigterm(worker: int) -> None:
     threading.Thread(target=obey_the_trainer_alone, daemon=True).start()
 
 
+def stack_alike(examples: list[Batch]) -> list[Batch]:
+    """One batch, or several in the same order where the cameras give diptychs of unlike widths."""
+
+    def shapes(example: Batch) -> list[torch.Size]:
+        return [value.shape for value in example.values()]
+
+    return [default_collate(list(alike)) for _, alike in groupby(examples, shapes)]
+
+
 def load_batches(
     examples: Dataset[Batch], indices: Any, workers: int | None, runtime: Runtime
-) -> Iterator[Batch]:
-    """indices: gives the examples' numbers for each micro-batch."""
+) -> Iterator[list[Batch]]:
+    """Each micro-batch, in one piece or several. indices: gives the examples' numbers for each."""
     if workers is None:
         workers = spare_cores(runtime)
     pin = runtime.device.type == "cuda"
+
+    def on_device(batch: Batch) -> Batch:
+        return {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}
+
     loader = DataLoader(
         examples,
         batch_sampler=indices,
         num_workers=workers,
+        collate_fn=stack_alike,
         pin_memory=pin,
         worker_init_fn=outlast_sigterm,
     )
-    for batch in loader:
-        yield {key: value.to(runtime.device, non_blocking=pin) for key, value in batch.items()}
+    for pieces in loader:
+        yield [on_device(piece) for piece in pieces]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,18 @@ from training.loader import SpeedConfig, load_batches, micro_batches
 
 PREVIEWS = 8
 Row = dict[str, Any]  # what is found out about one example; "mask" is for its preview
+
+
+def two_columns(pictures: list[np.ndarray]) -> np.ndarray:
+    """Pictures of one height and any widths, on a white sheet."""
+    height = len(pictures[0])
+    width = max(picture.shape[1] for picture in pictures)
+    sheet = np.full(((len(pictures) + 1) // 2 * height, 2 * width, 3), 255, np.uint8)
+    for i, picture in enumerate(pictures):
+        top = i // 2 * height
+        left = i % 2 * width
+        sheet[top : top + height, left : left + picture.shape[1]] = picture
+    return sheet
 
 
 class Validation(ABC):
@@ -45,7 +58,7 @@ class Validation(ABC):
         workers = speed.workers if count > 128 else 0  # starting them would take longer
         indices = micro_batches(count, speed.micro_batch, runtime)
         rows: list[Row] = []
-        for batch in load_batches(self.examples, indices, workers, runtime):
+        for batch in chain.from_iterable(load_batches(self.examples, indices, workers, runtime)):
             with runtime.autocast():
                 rows += self.rows(batch)
             for row in rows[PREVIEWS:]:
@@ -53,10 +66,7 @@ class Validation(ABC):
         rows = [row for part in runtime.gather(rows) for row in part]
 
         pictures = [self.preview(self.examples[i], row) for i, row in enumerate(rows[:PREVIEWS])]
-        if len(pictures) % 2:
-            pictures.append(np.full_like(pictures[0], 255))
-        sheet = np.vstack([np.hstack(pictures[i : i + 2]) for i in range(0, len(pictures), 2)])
-        return self.scores(rows), sheet
+        return self.scores(rows), two_columns(pictures)
 
 
 class PairValidation(Validation):

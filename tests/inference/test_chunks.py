@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import run
+from helpers import coded_scene
 
 from common.errors import UserError
 from common.masks import jaccard
 from common.runtime import Runtime
+from data import ClipConfig, Clips
 from flow import SamplerConfig
 from formats.footage import Footage, Masklet
 from formats.images import read_ids
-from inference.chunks import XTracker, XTrackerConfig
+from inference.chunks import Lead, XTracker, XTrackerConfig
 from inference.start import load_tracker
 
 
@@ -78,6 +80,21 @@ def test_it_recovers_through_the_other_view_and_from_an_earlier_instant(tracker)
     follow(tracker, (60, 60), hidden=(range(20, 40), ()))
     assert [split for _, split in tracker.calls[:2]] == [40, 72]
     follow(tracker, (90, 90), hidden=(range(20, 60), range(10, 70)))
+
+
+@pytest.mark.parametrize("shapes", [[(64, 64), (96, 54)], [(54, 96), (54, 96)], [(48, 64)] * 2])
+def test_any_two_cameras_get_the_canvas_that_training_gave_them(tracker, shapes):
+    scene = coded_scene(1)
+    for number, (camera, shape) in enumerate(zip(("ego", "exo"), shapes, strict=True)):
+        photo = np.full((*shape, 3), number, np.uint8)
+        scene.views[camera] = lambda frame, photo=photo: photo
+    clips = Clips([[scene]], ClipConfig(), tracker.model.cfg, tracker.model.token, seed=0)
+    videos = [Footage(name, read, np.arange(8)) for name, read in scene.views.items()]
+    for example in map(clips.__getitem__, range(6)):
+        view = int(example["video"][0, 0, 0, 0])
+        lead = Lead((0, 0), view, np.ones(shapes[view], bool))
+        video, split, _ = tracker.inputs(videos, lead, [])
+        assert (video.shape[-1], int(split)) == (example["video"].shape[-1], example["split"])
 
 
 def test_the_papers_sampler_is_one_flag():
