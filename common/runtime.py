@@ -117,7 +117,7 @@ def has_bf16(device: torch.device) -> bool:
     """In hardware: emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def choose_runtime(cfg: DeviceConfig, world: int = 1) -> Runtime:
