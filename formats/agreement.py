@@ -66,6 +66,7 @@ class SceneIds:
         self.paints: dict[tuple[float, ...], Path] = {}
         self.palettes: dict[tuple[int, ...], Path] = {}
         self.void: Path | None = None
+        self.outlined: Path | None = None  # has void beside objects
 
     def add(self, path: Path, mask: Mask) -> list[int]:
         """Returns the mask's objects."""
@@ -79,6 +80,8 @@ class SceneIds:
             self.paints.setdefault(tuple(np.round(mask.paint, 1)), path)
         if mask.has_void:
             self.void = path
+        if mask.has_void and found:
+            self.outlined = path
         return found
 
     def check(self) -> None:
@@ -93,6 +96,11 @@ class SceneIds:
             raise UserError(
                 f"{self.kinds['one object']} uses white or soft edges, which do not say which of "
                 f"the scene's objects it marks; {SAVE_AS_IDS}"
+            )
+        if "one object" in self.kinds and self.outlined:
+            raise UserError(
+                f"{self.kinds['one object']} uses white, which is void in {self.outlined}; "
+                f"{SAVE_AS_IDS}"
             )
         if "ids" in self.kinds and "colours" in self.kinds:
             raise UserError(

@@ -113,8 +113,10 @@ def ids_by_frame(masks: dict[int, Path], view: Frames, scene_ids: SceneIds) -> d
     """The objects in each of one view's masks."""
     shown = {}
     checked_shape = None  # so that a frame is not decoded for every mask
+    before = None
     for frame, path in sorted(masks.items()):
-        mask = read_mask(path)
+        mask = read_mask(path, before=before)
+        before = mask.ids
         fits = mask.ids.shape == checked_shape
         if fits and isinstance(view, Stills):
             fits = view.sides(frame) == sorted(mask.ids.shape)

@@ -187,8 +187,11 @@ def is_lossy(image: Image.Image, source: ImageLike) -> bool:
     return is_jpeg_inside or image.format in ("JPEG", "MPO", "AVIF", "HEIF")
 
 
-def read_mask(source: ImageLike, check: bool = True) -> Mask:
-    """check: refuse one whose background seems to be marked in place of its objects."""
+def read_mask(source: ImageLike, check: bool = True, before: np.ndarray | None = None) -> Mask:
+    """check: refuse one whose background seems to be marked in place of its objects.
+
+    before: the ids of the previous mask in the same view.
+    """
     name = name_of(source)
     if isinstance(source, str | Path) and is_array_file(Path(source)):
         source = open_array(Path(source))
@@ -199,7 +202,7 @@ def read_mask(source: ImageLike, check: bool = True) -> Mask:
             image = open_image(source)
             mask = from_paint(image, is_lossy(image, source))
         if check:
-            check_background(mask)
+            check_background(mask, before)
     except UnclearMask as fault:
         raise UserError(f"mask {name} {fault}") from None
     return mask

@@ -86,12 +86,19 @@ def number_frames(paths: list[Path]) -> Numbering:
 
 
 def frame_number(mask: Path, syntax: str) -> float:
-    """A name's only number, or its last if that is plainly a frame's, as in cam1_00012."""
-    texts = re.findall(syntax, mask.stem)
+    """A name's only number, or its last if that is plainly a frame's, as in take1_00012.
+
+    The view's own name does not count, so masks/cam1/cam1_012.png is frame 12.
+    """
+    stem = folded(mask.stem)
+    view = folded(mask.parent.name)
+    if view[:1].isalpha():
+        stem = re.sub(rf"{re.escape(view)}(?!\d)", "_", stem)
+    texts = re.findall(syntax, stem)
     lengths = [len(text) for text in texts]
     if not texts or (len(texts) > 1 and lengths[-1] <= max(3, *lengths[:-1])):
         raise UserError(
             f"the name of {mask} does not say which frame it marks; name it by that frame's "
             "number alone, as in 00012.png"
         )
-    return numbers_in(mask.stem, syntax)[-1]
+    return numbers_in(stem, syntax)[-1]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 VOID = 255  # in DAVIS and VOC palettes: an outline that belongs to no object
 DARK = 64  # a grey below this is too dark to be paint, so it is a number
@@ -119,12 +119,30 @@ def from_numbers(grey: np.ndarray, lossy: bool = False) -> Mask:
         grey = grey.astype(np.int32)
 
     top = int(grey.max())
-    if top and (lossy or (top >= DARK and has_soft_edges(grey))):
-        return one_object(grey, lossy)
     is_white = top in (255, 65535)
     if is_white and np.count_nonzero(grey) == np.count_nonzero(grey == top):
         return Mask((grey != 0).astype(np.uint8), "one object", is_drawn=True)
+    if top == VOID and not lossy and has_void_outline(grey):
+        return Mask(np.where(grey == VOID, 0, grey), "ids", has_void=True)
+    if top and (lossy or (top >= DARK and has_soft_edges(grey))):
+        return one_object(grey, lossy)
     return Mask(grey, "ids", is_drawn=top >= DARK)
+
+
+def has_void_outline(grey: np.ndarray) -> bool:
+    """Whether 255 is a thin line round small ids, as when VOC's indices are saved as greys."""
+    void = grey == VOID
+    objects = (grey != 0) & ~void
+    if grey[objects].max() >= DARK:
+        return False
+    rim = within(objects, 1) & ~objects
+    return bool(void[rim].mean() > 0.75 and within(objects, 6)[void].mean() > 0.9)
+
+
+def within(mask: np.ndarray, pixels: int) -> np.ndarray:
+    """The mask, grown by up to 7 pixels: beyond that, a lone pixel's blur rounds to 0."""
+    image = Image.fromarray(mask * np.uint8(255))
+    return np.asarray(image.filter(ImageFilter.BoxBlur(pixels))) > 0
 
 
 def from_colours(rgb: np.ndarray, lossy: bool) -> Mask:
@@ -198,7 +216,8 @@ def one_object(pixels: np.ndarray, lossy: bool) -> Mask:
     inside = pixels[is_interior(strength, top, lossy)]
     if varies(hues, 0.6 if lossy else 0.2) or varies(inside, 0.25 if lossy else 0.1):
         raise UnclearMask(SEVERAL)
-    paint = np.median(hues, axis=0) * min(1, top / 255)
+    brightness = min(1, top / 255) if len(inside) else 1  # a speck is all edge, and so is dimmed
+    paint = np.median(hues, axis=0) * brightness
     return Mask(ids, "one object", is_drawn=True, paint=tuple(np.resize(paint, 3)))
 
 
@@ -222,8 +241,11 @@ def is_interior(strength: np.ndarray, top: int, lossy: bool) -> np.ndarray:
     return (low > 0.08 * top) & (high - low <= noise)
 
 
-def check_background(mask: Mask) -> None:
-    """A drawn object that fills most of the picture and of its border is really the background."""
+def check_background(mask: Mask, before: np.ndarray | None = None) -> None:
+    """A drawn object that fills most of the picture and of its border is really the background.
+
+    before: the ids of the video's previous mask. If most pixels agree, the object has come closer.
+    """
     if not mask.is_drawn:
         return
     ids = mask.ids
@@ -231,7 +253,10 @@ def check_background(mask: Mask) -> None:
     values, counts = np.unique(border, return_counts=True)
     commonest = values[counts.argmax()]
     surrounds = commonest != 0 and counts.max() > 2 / 3 * len(border)
-    if ids.all() or (surrounds and np.count_nonzero(ids == commonest) > ids.size / 2):
+    fills = ids.all() or (surrounds and np.count_nonzero(ids == commonest) > ids.size / 2)
+    if not fills:
+        return
+    if before is None or before.shape != ids.shape or np.mean(before == ids) <= 0.5:
         raise UnclearMask(
             "has a background that is not black, so it may be inverted; paint the object white on "
             "black, or save it as 0 and 1 if it does fill the picture"

@@ -90,6 +90,47 @@ def test_a_mask_with_only_void_is_empty_beside_others():
         read()
 
 
+def test_an_object_may_come_so_close_that_it_fills_the_frame_but_no_mask_may_be_inverted():
+    video("ego")
+    for frame, width in enumerate([10, 30, 46, 48]):
+        write_image(Path(f"s/masks/ego/{frame}.png"), np.tile(np.arange(48) < width, (32, 1)))
+    assert read().tracks["1"]["ego"].visible.tolist() == [0, 1, 2, 3]
+    masks("ego", [4])
+    write_image(Path("s/masks/ego/5.png"), BOTH != 1)
+    with pytest.raises(UserError, match="5.png .* inverted"):
+        read()
+
+
+def test_a_soft_speck_is_not_taken_for_another_paint():
+    video("ego")
+    masks("ego", [0])
+    speck = np.zeros_like(BOTH)
+    speck[8:10, 8:10] = 255
+    soft(Image.fromarray(speck)).save("s/masks/ego/1.png")
+    assert read().tracks["1"]["ego"].visible.tolist() == [0, 1]
+
+
+def test_a_grey_outline_of_255_is_void():
+    video("ego")
+    outlined = np.zeros_like(BOTH)
+    outlined[4:28, 2:22] = 255
+    outlined[BOTH == 1] = 1
+    write_image(Path("s/masks/ego/0.png"), outlined)
+    assert np.array_equal(read().tracks["1"]["ego"].mask(0), BOTH == 1)
+    masks("ego", [1])
+    with pytest.raises(UserError, match="white, which is void in"):
+        read()
+
+
+def test_the_number_in_a_views_name_is_not_a_frames():
+    video("Cam1")
+    masks("Cam1", ["cam1_006", "009_Cam1"])
+    assert read().tracks["1"]["Cam1"].visible.tolist() == [6, 9]
+    masks("Cam1", ["cam1_mask"])
+    with pytest.raises(UserError, match="does not say which frame"):
+        read()
+
+
 def test_masks_find_their_frames():
     video("ego")
     masks("ego", ["frame_6", "cam1_00012"])
