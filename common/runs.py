@@ -223,8 +223,7 @@ def claim(
         if own and not overwrite:
             what = f"another run (its {changed[0]} differs)" if changed else "a finished run"
             raise FolderInUse(f"{folder} holds {what}; choose another --out, or add --overwrite")
-        for name in old:
-            remove_own(folder, folder / name)
+        remove_own(folder, *(folder / name for name in old))
         (folder / LIST).write_text("")
     for leftover in folder.glob(f"{PARTIAL}*"):  # from a kill during a write
         remove(leftover)
@@ -241,9 +240,11 @@ def replaceable(folder: Path, old: list[str], new: list[str], inputs: list[Path]
     if own and folder.resolve() in inputs:
         raise FolderInUse(f"{folder} is an input of this run; choose another --out")
     in_the_way = {file for name in new for file in files_in(folder / name)} - set(own)
-    for file in sorted(in_the_way):
-        if not file.name.startswith(DESKTOP_FILES):
-            raise FolderInUse(
-                f"{file} is not from a run, or has been edited; move it or choose another --out"
-            )
+    theirs = sorted(file for file in in_the_way if not file.name.startswith(DESKTOP_FILES))
+    if theirs:
+        what = f"it and {len(theirs) - 1} more like it," if len(theirs) > 1 else "it"
+        raise FolderInUse(
+            f"{theirs[0]} is not from a run, has been edited, or is from version 0.3.1 or before; "
+            f"move {what} or choose another --out"
+        )
     return own

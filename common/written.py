@@ -93,11 +93,13 @@ def own_files(folder: Path, files: Iterable[Path]) -> list[Path]:
     return [file for file in files if is_own(file)]
 
 
-def remove_own(folder: Path, path: Path) -> None:
-    """Delete what the run in `folder` wrote at or under `path`, and the folders left empty."""
-    for file in own_files(folder, files_in(path)):
+def remove_own(folder: Path, *paths: Path) -> None:
+    """Delete what the run in `folder` wrote at or under these, and the folders left empty."""
+    for file in own_files(folder, {file for path in paths for file in files_in(path)}):
         file.unlink()
-    if not path.is_symlink():
+    for path in paths:
+        if path.is_symlink():
+            continue
         for inner, _, _ in os.walk(path, topdown=False):
             with suppress(OSError):  # it still holds something
                 os.rmdir(inner)

@@ -18,6 +18,7 @@ import numpy as np
 from common.errors import UserError
 from common.files import cached, file_name, fingerprint, read_json, remove, write_json
 from common.masks import nearest
+from common.written import remove_own
 from formats import rle
 from formats.checksums import digest, footage_digests, label_checksums
 from formats.images import write_image
@@ -308,13 +309,19 @@ def in_memory(path: Path) -> Track:
 
 def write_masks(scene: Scene, out: Path) -> None:
     """As PNGs, anchors too. A "not visible" frame is black, and an unknown one has no file."""
+    stale: list[Path] = []
     for name, camera, anchors in scene.each_track():
         track = merged(anchors, in_memory(track_path(out, scene.name, camera, name)))
         folder = out / "masks" / file_name(scene.name) / file_name(f"{camera}-{name}")
         if folder.exists():  # an earlier curation's frames may now be unknown
-            for frame in np.setdiff1d(np.arange(track.first, track.last), track.labelled):
-                (folder / f"{frame:05d}.png").unlink(missing_ok=True)
+            unknown = np.setdiff1d(np.arange(track.first, track.last), track.labelled)
+            stale += filter(Path.exists, (folder / f"{frame:05d}.png" for frame in unknown))
         empty = np.zeros(track.shape or scene.views[camera](0).shape[:2], bool)
         for frame in track.labelled.tolist():
             mask = track.mask(frame) if track.shows(frame) else empty
             write_image(folder / f"{frame:05d}.png", mask)
+    if stale:
+        remove_own(out, *stale)
+    kept = [path for path in stale if path.exists()]
+    if kept:
+        print(f"kept {len(kept)} masks that are not from this curation, such as {kept[0]}")

@@ -9,6 +9,7 @@ from conftest import run
 from torch.utils.data import DataLoader, Dataset
 
 from common import source as source_code
+from common import written
 from common.errors import UserError, run_script
 from common.files import atomic, read_json, write_json
 from common.runs import OutputConfig, open_run
@@ -145,6 +146,15 @@ def test_without_a_list_of_its_files_only_a_runs_plain_files_are_replaced():
     write("a", Path("out"), overwrite=True)
     assert Path("out/result").read_text() == "a"
     assert Path("out/frames/0.png").exists() and Path("beside").exists()
+
+
+def test_overwrite_reads_the_list_once_however_many_outputs_there_are(monkeypatch):
+    write_frames(1, outputs=["frames", *"abc"])
+    reads = []
+    own_files = written.own_files
+    monkeypatch.setattr(written, "own_files", lambda *args: reads.append(1) or own_files(*args))
+    write("a", Path("out"), overwrite=True)
+    assert len(reads) == 1 and not Path("out/frames").exists()
 
 
 def test_overwrite_replaces_what_a_runs_worker_processes_wrote():
