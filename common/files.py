@@ -151,9 +151,7 @@ def fingerprint(*paths: Path) -> str:
 
     The cache remembers it for large inputs, which are read again only once they have been touched.
     """
-    named = []
-    for i, path in enumerate(paths):
-        named += [(f"{i}/{file.relative_to(path).as_posix()}", file) for file in contents(path)]
+    named = [pair for i, path in enumerate(paths) for pair in contents(path, f"{i}/")]
 
     def compute() -> str:
         digests = [(name, digest(file)) for name, file in named]
@@ -170,11 +168,22 @@ def fingerprint(*paths: Path) -> str:
         return compute()
 
 
-def contents(path: Path) -> list[Path]:
-    """The file itself, or all that a reader finds in a folder: links count, hidden files do not."""
-    if path.is_dir():
-        return [file for entry in listing(path) for file in contents(entry)]
-    return [path] if path.is_file() else []
+def contents(path: Path, prefix: str) -> list[tuple[str, Path]]:
+    """The file itself, or all that a reader finds in a folder: links count, hidden files do not.
+
+    Each comes with its name from `path`, after the prefix.
+    """
+    if not path.is_dir():
+        return [(f"{prefix}.", path)] if path.is_file() else []
+    found = []
+    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):  # it needs no stat
+        if entry.name.startswith("."):
+            continue
+        if entry.is_file():
+            found.append((prefix + entry.name, path / entry.name))
+        else:
+            found += contents(path / entry.name, f"{prefix}{entry.name}/")
+    return found
 
 
 def digest(file: Path) -> str:

@@ -7,9 +7,11 @@ from common.runs import Settings
 from formats.labels import read_manifest
 from formats.splits import DataConfig, recognise
 
+VIEWS = "[Vv][Ii][Ee][Ww][Ss]"  # a scene's folders are read in any letter case
+MASKS = "[Mm][Aa][Ss][Kk][Ss]"
 # By the kind of dataset. A benchmark's terabytes of pictures are taken to stay as they came.
 DATA_FILES = {
-    "folders": ["views", "masks", "*/views", "*/masks"],
+    "folders": [VIEWS, MASKS, f"*/{VIEWS}", f"*/{MASKS}"],
     "download": ["relations_*.json", "annotations/relations_*.json"],
     "segswap": ["split.json", "*/annotation.json"],
     "handal": ["handal_*_visual.json"],
