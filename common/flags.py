@@ -79,6 +79,7 @@ def parse(
     parser, known = make_parser(description, configs, without)
     typed, unknown = parser.parse_known_args(arguments())
     if not unknown:
+        check_typed_once(vars(typed))
         return vars(typed)
     if not re.match(r"-+[A-Za-z]", unknown[0]):
         raise UserError(
@@ -91,6 +92,20 @@ def parse(
     close = difflib.get_close_matches(name, known, n=1)
     advice = f"did you mean {close[0]}?" if close else "see --help"
     raise UserError(f"unknown flag {unknown[0]}; {advice}")
+
+
+def check_typed_once(typed: Overrides) -> None:
+    """argparse would keep the last value of a flag that takes one, and drop the others."""
+    seen = set()
+    for word in arguments():
+        name = word.partition("=")[0]
+        setting = name.removeprefix("--").replace("-", "_")
+        if setting not in typed:
+            setting = setting.removeprefix("no_")
+        if name.startswith("--") and setting in typed and not isinstance(typed[setting], list):
+            if setting in seen:
+                raise UserError(f"{spelling(setting)} is given twice; give it once")
+            seen.add(setting)
 
 
 def make_parser(
@@ -122,12 +137,12 @@ def options(setting: dataclasses.Field, kind: Any) -> dict[str, Any]:
     text = setting.metadata["help"]
     if setting.default not in (None, ()):
         text += f" [{setting.default}]"
+    if type(None) in typing.get_args(kind):  # X | None
+        kind = typing.get_args(kind)[0]
     if kind is bool:
         return {"help": text, "action": argparse.BooleanOptionalAction}
 
     result = {"help": text, "metavar": setting.name.split("_")[-1].upper()}
-    if type(None) in typing.get_args(kind):  # X | None
-        kind = typing.get_args(kind)[0]
     if typing.get_origin(kind) is tuple:  # tuple[X, ...], a flag that may be repeated
         kind = typing.get_args(kind)[0]
         result["action"] = "append"

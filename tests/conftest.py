@@ -110,17 +110,36 @@ def inputs():
     return source, t["source_mask"].float(), target, t["target_mask"].float(), t["visible"]
 
 
+def merged(script, flags):
+    """A test may override a fixture's flag by giving it again, which a command would refuse."""
+    repeatable = {"val-data", "drop", "redo", "only"} | {
+        "train": {"data"},
+        "evaluate": {"data", "method"},
+        "curate": {"split"},
+        "explain": {"checkpoint"},
+    }.get(script, set())
+    groups = {}
+    key = None
+    for i, word in enumerate(map(str, flags)):
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0].removeprefix("no-")
+            key = i if name in repeatable else name
+            groups[key] = []
+        groups.setdefault(key, []).append(word)
+    return [word for group in groups.values() for word in group]
+
+
 def run(script, *flags):
     """A script's main(), in this process."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [script, *map(str, flags)])
+        patch.setattr(sys, "argv", [script, *merged(script, flags)])
         import_module(script if script in AT_THE_TOP else f"scripts.{script}").main()
 
 
 def command(script, *flags, processes=1):
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
     launcher = torchrun if processes > 1 else []
-    return [sys.executable, *launcher, str(ROOT / f"{script}.py"), *map(str, flags)]
+    return [sys.executable, *launcher, str(ROOT / f"{script}.py"), *merged(script, flags)]
 
 
 def launch(script, *flags, processes=1, **environment):

@@ -28,3 +28,11 @@ def test_values_as_people_type_them(typed):
 def test_a_stray_value_is_told_how_to_be_typed(typed):
     with pytest.raises(UserError, match="135 belongs to no flag; join numbers with commas"):
         typed("--point 260 135")
+
+
+@pytest.mark.parametrize(
+    "line", ["--point 1,2 --point 3,4", "--target a --target=b", "--overwrite --no-overwrite"]
+)
+def test_a_flag_given_twice_is_refused(typed, line):
+    with pytest.raises(UserError, match=f"{line.split()[0]} is given twice"):
+        typed(line)
