@@ -97,10 +97,7 @@ def open_run(
         if isinstance(folder, Exception):  # on every rank, so that none is left waiting
             raise folder
         stack.enter_context(listing_writes(folder))
-        earlier = set(journals(folder, outputs)) if is_main else set()
         yield folder
-        if is_main:
-            adopt(folder, set(journals(folder, outputs)) - earlier)
         if is_main and not amend:
             write_json(folder / RECORD, record | {"finished": True})
 
@@ -178,7 +175,7 @@ def check_outside(folder: Path, inputs: list[Path]) -> None:
 
 
 def journals(folder: Path, outputs: list[str]) -> list[Path]:
-    """The outputs that grow in place, and so are not listed as they are written."""
+    """Those of a run that version 0.3.1 left unfinished, which has no list of its files."""
     return [file for name in outputs for file in files_in(folder / name) if file.suffix in GROWING]
 
 
@@ -213,8 +210,8 @@ def claim(
     old = [name for name in old if name not in ("", "..")]
     if held and not (folder / LIST).exists():  # without a list, only its plain files are sure
         adopt(folder, [folder / name for name in old if (folder / name).is_file()])
-    if held and not held.get("finished"):
-        adopt(folder, journals(folder, old))
+        if not held.get("finished"):
+            adopt(folder, journals(folder, old))
 
     changed = differences(held, record, upgrade) if held else []
     resumes = held and not changed and not held.get("finished")

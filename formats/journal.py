@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from common.files import writing
+from common.files import atomic, writing
 
 
 class Journal:
@@ -15,7 +15,6 @@ class Journal:
         self.path = path
         self.first_line = json.dumps(heading).encode() + b"\n"
         self.kept: list[Any] = []
-        path.parent.mkdir(parents=True, exist_ok=True)
         text = path.read_bytes() if path.exists() else b""
         if not text.startswith(self.first_line):
             self.clear()
@@ -30,8 +29,8 @@ class Journal:
         os.truncate(path, whole)
 
     def clear(self) -> None:
-        with writing(self.path):
-            self.path.write_bytes(self.first_line)
+        with atomic(self.path) as partial:
+            partial.write_bytes(self.first_line)
         self.kept = []
 
     def add(self, entry: Any) -> None:

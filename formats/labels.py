@@ -18,7 +18,7 @@ import numpy as np
 from common.errors import UserError
 from common.files import cached, file_name, fingerprint, read_json, remove, write_json
 from common.masks import nearest
-from common.written import remove_own
+from common.written import announce, remove_own
 from formats import rle
 from formats.checksums import digest, footage_digests, label_checksums
 from formats.images import write_image
@@ -169,7 +169,9 @@ class TrackJournal(Journal):
         self.done = {start for start, *_ in self.kept}
 
     def finish(self) -> None:
-        self.path.replace(self.path.with_suffix(".jsonl"))
+        whole = self.path.with_suffix(".jsonl")
+        announce(self.path, whole)
+        self.path.replace(whole)
 
 
 def parse_track(path: Path) -> tuple[Masks, list[int]]:

@@ -1,6 +1,7 @@
 """What --data means: recognise each layout, and divide it for training, validation and testing."""
 
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -80,7 +81,7 @@ def to_train_with(root: Path, name: str, splits: Path | None) -> Split:
 
 
 def stable_hash(text: str) -> int:
-    return int(hashlib.sha256(text.encode()).hexdigest(), 16)
+    return int(hashlib.sha256(os.fsencode(text)).hexdigest(), 16)
 
 
 def hold_out(split: Split) -> tuple[Split, Split]:
@@ -128,7 +129,8 @@ def evaluation_split(cfg: DataConfig, split: str | None) -> Split:
     name, count = Counter(scene.name for scene in scenes).most_common(1)[0]
     if count > 1:
         raise UserError(f"two --data folders hold a scene named {name}; rename one")
-    return Split(" + ".join(part.name for part in parts), "folders", scenes)
+    skipped = {name: why for part in parts for name, why in part.skipped.items()}
+    return Split(" + ".join(part.name for part in parts), "folders", scenes, skipped)
 
 
 def read_videos(root: Path, names: Sequence[str], splits: Path | None) -> Split:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.files import cache_folder
+from common.files import cache_folder, writing
 from common.pixels import coverage
 from formats.footage import Footage
 from pretrained.sam import SIZE, load_sam, sam_input
@@ -85,8 +85,9 @@ class SamFootage(Footage):
         super().__init__(name, read, times)
         self.sam = sam
         self.kept = kept
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        self.store = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        with writing(cache_folder()):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            self.store = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
         weakref.finalize(self, self.store.close)
         self.held: dict[int, int] = {}  # slot in the file, which is a ring buffer -> frame
         self.slot_bytes = 0
@@ -99,8 +100,9 @@ class SamFootage(Footage):
         slot = frame % self.kept
         self.slot_bytes = flat.nbytes
         self.held[slot] = frame
-        self.store.seek(slot * self.slot_bytes)
-        self.store.write(flat.data)
+        with writing(cache_folder()):
+            self.store.seek(slot * self.slot_bytes)
+            self.store.write(flat.data)
 
     def features(self, frame: int, backwards: bool = False) -> Tensor:
         if not self.holds(frame):

@@ -13,6 +13,7 @@ from common import written
 from common.errors import UserError, run_script
 from common.files import atomic, read_json, write_json
 from common.runs import OutputConfig, open_run
+from formats.journal import Journal
 
 
 def put(path, text="ours"):
@@ -104,7 +105,7 @@ def write_frames(count, outputs=("frames", "masks"), during=None):
     with open_run(OutputConfig(Path("out"), True), "job", {"count": count}, list(outputs)) as out:
         for i in range(count):
             put(out / f"frames/{i}.png")
-        (out / "frames/progress.jsonl").write_text("in place")
+        Journal(out / "frames/progress.jsonl", "heading").add("in place")
         if during:
             during()
 
@@ -126,6 +127,18 @@ def test_overwrite_deletes_nothing_while_a_users_file_is_in_the_way(name):
     put_by_hand("out/frames/.DS_Store")
     write_frames(1)
     assert set(tree("out")) == {"run.json", "frames/0.png", "frames/progress.jsonl"}
+
+
+def test_a_users_log_in_a_killed_runs_folder_is_not_taken_for_the_runs():
+    def add_a_log_and_fail():
+        put_by_hand("out/frames/mine.jsonl")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_frames(2, during=add_a_log_and_fail)
+    write_frames(2)
+    with pytest.raises(UserError, match=r"mine\.jsonl is not from a run"):
+        write_frames(1)
 
 
 def test_overwrite_knows_a_killed_runs_files_in_a_copy_and_spares_those_added_meanwhile():
