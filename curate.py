@@ -11,10 +11,10 @@ check against the anchors choose one, or discard the frame.
 A killed run resumes when the same command is typed again, on any number of processes.
 """
 
-from common.startup import relax_gc
+from common.startup import before_imports
 
 if __name__ == "__main__":
-    relax_gc()  # before torch loads
+    before_imports()
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

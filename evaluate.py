@@ -8,10 +8,10 @@ python evaluate.py --score submission.json --truth correspondence-gt.json
 A killed run resumes when the same command is typed again, on any number of processes.
 """
 
-from common.startup import relax_gc
+from common.startup import before_imports
 
 if __name__ == "__main__":
-    relax_gc()  # before torch loads
+    before_imports()
 
 from dataclasses import dataclass
 from functools import cache, partial
@@ -36,11 +36,11 @@ from inference.match import MatchConfig, Matcher, Picture
 from inference.start import (
     Method,
     Tracker,
+    describe_ttt,
     load_matcher,
     load_tracker,
     method_configs,
     method_settings,
-    ttt_settings,
 )
 from render.dataset import rendered
 from scoring.caveats import of_checkpoint, of_takes, of_tracks
@@ -54,11 +54,13 @@ from scoring.outputs import (
 )
 from scoring.photos import Masks, Result, answer_shape, instants, judge
 from scoring.plan import (
+    check_outlines,
     check_split_flags,
     check_submission_flags,
     choose_methods,
     photos_to_score,
     places,
+    tasks_of,
     videos_to_score,
 )
 from scoring.progress import Jobs, work_through
@@ -114,8 +116,8 @@ def predict_instant(
         asked = list(group)
         masks = [true_mask(q.object, source) for q in asked]
         shape = answer_shape(scene, target, picture(target).photo)
-        # With --ttt, these are the direction's K and T, and the matcher gives each query to
-        # ttt.predict_with_ttt in place of one forward pass. Otherwise this is None.
+        # With --ttt, these are the direction's K and T, and the matcher adapts to each query
+        # by ttt.py in place of one forward pass. Otherwise this is None.
         ttt = matcher.ttt.get(scene.task(source, target))
         matches = matcher(picture(source), masks, picture(target), ttt, shape)
         for q, match in zip(asked, matches, strict=True):
@@ -247,16 +249,17 @@ def evaluate_videos(
 def evaluate(flags: EvaluateFlags, split: Split, typed: Overrides, runtime: Runtime) -> None:
     methods = choose_methods(typed, split)
     finder: Matcher | Tracker
+    cfg = override(MatchConfig(), typed)
     if methods == ["ccmp"]:
-        # On a benchmark, do as CCMP's authors do: no SAM 2, and their own way to shrink a query.
-        cfg = override(MatchConfig(refine=not split.is_benchmark), typed)
-        asked = photos_to_score(typed, split, cfg.refine)
-        finder = load_matcher(cfg, runtime, ttt_settings(typed), as_published=split.is_benchmark)
+        asked = photos_to_score(typed, split)
+        finder = load_matcher(cfg, runtime, typed, as_published=split.is_benchmark)
+        check_outlines(typed, finder.cfg.refine)
     else:
-        cfg = override(MatchConfig(), typed)
         asked = videos_to_score(typed, split, methods)
         finder = load_tracker(methods[0], typed, runtime)
     runtime.print0(f"data: {describe(asked)}\nmethod: {', '.join(methods)}, by {finder}")
+    if cfg.ttt:
+        runtime.print0(describe_ttt(finder, tasks_of(asked)))
     caveats = of_takes(split)
     if cfg.checkpoint:
         seen = seen_by(cfg.checkpoint, split.scenes) if recorded_keys(cfg.checkpoint) else None

@@ -350,8 +350,8 @@ class XTrack(nn.Module):
         return back, replace(no_condition(c), z_cond=z_cond)
 
 
-# The sampler (appendix, "Implementation Details"). The paper's settings are PAPER_SAMPLER. Our
-# default is one step without guidance, which scored better on our small model.
+# The sampler (appendix, "Implementation Details"). Wan2.1 gets PAPER_SAMPLER. Our small models
+# take one step without guidance, which scores better on them.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ B is the batch, H x W the pixels, h x w the patches, C the source features' chan
 and D their width. Start at CCMP.forward. Read losses.py next, then ttt.py.
 """
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -34,6 +35,9 @@ class ModelConfig:
     size: int = flag(512, "side of the network's input, in pixels", least=32, most=2048)
     head: Literal["conv", "cosine"] = flag("conv", "the mask head; cosine is Appendix D's")
     cells: int = flag(1, "mask logits along each side of a patch", least=1, most=16)
+    # These two make SplitCCMP, at the end of this file.
+    condition_block: int = flag(0, "the block at which the query enters; those before are frozen")
+    encoder_blocks: int = flag(0, "how many blocks follow from there; 0 for all that are left")
     letterbox: bool = True  # pad pictures to a square at test time, as the release does
     point_pool: bool = False  # shrink the query as the release does; see pool_object
 
@@ -209,3 +213,44 @@ class CCMP(nn.Module):
         before_last = self.backbone.run(given.tokens, pair.target.grid, blocks[:-1])
         last = self.backbone.run(before_last, pair.target.grid, blocks[-1:])
         return self.decode(last, given), self.decode(before_last, given)
+
+
+# The same network at a laptop's size, for --preset nano. The paper's token enters at block 0.
+
+
+class SplitView(View):
+    """The frozen blocks run once, and give both the source's features and the target's tokens."""
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        vit = self.model.extractor
+        assert isinstance(vit, ViT)
+        x = vit.embed(normalise(self.image))  # (B, N, D)
+        return vit.run(x, self.grid, vit.blocks[: self.model.cfg.condition_block])
+
+    @property
+    def features(self) -> Tensor:
+        h, w = self.grid
+        return self.tokens[:, -h * w :].mT.unflatten(2, self.grid)  # (B, D, h, w)
+
+
+class SplitCCMP(CCMP):
+    """One ViT, cut at cfg.condition_block: before it is the extractor, and after it the encoder."""
+
+    extractor: ViT
+    tunes_extractor = False
+
+    def __init__(self, cfg: ModelConfig, vit: ViT) -> None:
+        backbone = copy.deepcopy(vit)
+        del backbone.embed
+        del backbone.blocks[: cfg.condition_block]
+        if cfg.encoder_blocks:
+            del backbone.blocks[cfg.encoder_blocks :]
+        super().__init__(cfg, backbone, extractor=vit)
+        # The source's features are tokens like the target's. So this starts the CDT as a patch of
+        # the object, to which the pretrained blocks already attend. A random one learns far slower.
+        nn.init.eye_(self.projector.weight)
+        nn.init.zeros_(self.projector.bias)
+
+    def view(self, image: Tensor) -> View:
+        return SplitView(self, image)

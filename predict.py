@@ -47,11 +47,11 @@ from inference.sharpen import mask_from_box, mask_from_point
 from inference.start import (
     Method,
     Tracker,
+    describe_ttt,
     load_matcher,
     load_tracker,
     method_configs,
     method_settings,
-    ttt_settings,
 )
 from pretrained.sam import load_image_sam
 from render.dataset import built_in, scene_name
@@ -327,16 +327,22 @@ def main() -> None:
     with start(override(DeviceConfig(), typed)) as runtime:
         query = read_marked(flags, marked, runtime)
         print(f"data: {flags.source} to {flags.target}")
+        task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
         if method == "ccmp":
-            matcher = load_matcher(cfg, runtime, ttt_settings(typed))
+            matcher = load_matcher(cfg, runtime, typed)
             print(f"method: {matcher}")
-            task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
+            if cfg.ttt:
+                print(describe_ttt(matcher, {task}))
             finder = Finder(matcher, matcher.ttt.get(task))
             work = partial(predict_photo, finder, marked, query, searched)
             outputs = ["mask.png", "overlay.png", "result.json"]
         else:
             tracker = load_tracker(method, typed, runtime)
             print(f"method: {method}, by {tracker}")
+            if cfg.ttt:
+                print(
+                    describe_ttt(tracker, {task, direction(flags.target.stem, flags.source.stem)})
+                )
             source_times, target_times = clocks(source, target, flags.fps, flags.offset)
             videos = [
                 tracker.footage(flags.source.stem, source.__getitem__, source_times),

@@ -4,7 +4,8 @@ CCMP: stage 1 trains what is new, stage 2 everything, and stage 3 the visibility
 The small CCMP has a stage 4, which is not in the paper: see inference/fit_judge.py.
 XTrack: stage 1 learns from images, with the cycle, and stage 2 from clips.
 
-python train.py [--method xtrack]                          rendered scenes, on a laptop
+python train.py --preset nano [--method xtrack]            a paper alone, in minutes on a laptop
+python train.py [--method xtrack]                          the same with our additions
 torchrun --nproc_per_node=8 train.py --stage 2 --data DIR  the same loop, on many GPUs
 
 Defaults in brackets are the paper's; small/presets.py has the laptop's. A killed run resumes when
@@ -27,7 +28,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
@@ -46,15 +47,14 @@ from small.ccmp import SmallConfig, SmallLossConfig
 from small.pairs import SmallPairConfig, SmallPairs
 from small.presets import SMALL_PRESETS
 from small.xtrack import (
-    MuonConfig,
     SmallClipConfig,
     SmallClips,
     SmallFlowLossConfig,
     SmallXTrackConfig,
-    muon_and_adamw,
 )
 from training.loader import SpeedConfig, load_batches, micro_batches, pairs_at_once
 from training.monitor import Monitor
+from training.optimizers import OptimizerConfig, make_optimizers
 from training.record import open_training
 from training.start import (
     TrainFlags,
@@ -204,11 +204,6 @@ class Stage:
     settings: dict[str, Any]  # for run.json; a run resumes only if they are unchanged
 
 
-def adamw(model: nn.Module, weight_decay: float) -> list[Optimizer]:
-    trained = [p for p in model.parameters() if p.requires_grad]
-    return [AdamW(trained, weight_decay=weight_decay, fused=True)]
-
-
 # SmallPairs and SmallClips below are data.Pairs and data.Clips with the laptop's extras, and each
 # Small*Config extends the paper's likewise. With the paper's recipe, they add nothing.
 
@@ -218,6 +213,7 @@ def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) 
     cfg = override(TrainConfig(), chosen)
     loss_cfg = override(SmallLossConfig(), chosen)
     pair_cfg = override(SmallPairConfig(), chosen)
+    optimizer_cfg = override(OptimizerConfig(), chosen)  # the paper's is AdamW
 
     side = round_up(pair_cfg.side or model.cfg.size, model.backbone.cfg.patch)
     pairs = SmallPairs(scenes_of(data.training), pair_cfg, side, data_seed(cfg, number))
@@ -225,14 +221,14 @@ def ccmp_stage(model: CCMP, number: int, data: TrainingData, chosen: Overrides) 
         if number == 3:
             raise UserError("no object is hidden in any view of the data; raise --strangers")
         loss_cfg = replace(loss_cfg, visibility_weight=0.0)
-    settings = vars(model.cfg) | vars(loss_cfg) | vars(pair_cfg)
+    settings = vars(model.cfg) | vars(loss_cfg) | vars(pair_cfg) | vars(optimizer_cfg)
     settings["trains_visibility"] = pairs.has_absences
 
     recompute = override(SpeedConfig(), chosen).recompute
     model.backbone.recompute = recompute
     model.extractor.recompute = recompute
     objective = CCMPObjective(model, number, loss_cfg)
-    optimizers = adamw(model, cfg.weight_decay)
+    optimizers = make_optimizers(model, model.backbone.blocks, cfg.weight_decay, optimizer_cfg)
     chosen_by = "val_va" if number == 3 else "val_iou"
     validation = PairValidation(model, scenes_of(data.validation), pair_cfg, chosen_by)
     return Stage(model, objective, optimizers, pairs, validation, model.backbone.blocks, settings)
@@ -242,8 +238,8 @@ def xtrack_stage(model: XTrack, number: int, data: TrainingData, chosen: Overrid
     cfg = override(TrainConfig(), chosen)
     loss_cfg = override(SmallFlowLossConfig(), chosen)
     clip_cfg = override(SmallClipConfig(), chosen)
-    muon_cfg = override(MuonConfig(), chosen)
-    settings = vars(model.cfg) | vars(loss_cfg) | vars(clip_cfg) | vars(muon_cfg)
+    optimizer_cfg = override(OptimizerConfig(), chosen)  # the paper's is AdamW
+    settings = vars(model.cfg) | vars(loss_cfg) | vars(clip_cfg) | vars(optimizer_cfg)
 
     net = replace(model.cfg, frames=1) if number == 1 else model.cfg  # images first, then clips
     settings["clip_frames"] = net.frames
@@ -251,8 +247,7 @@ def xtrack_stage(model: XTrack, number: int, data: TrainingData, chosen: Overrid
 
     model.dit.recompute = override(SpeedConfig(), chosen).recompute
     objective = XTrackObjective(model, loss_cfg)
-    make_optimizers = muon_and_adamw if muon_cfg.muon else adamw
-    optimizers = make_optimizers(model, cfg.weight_decay)
+    optimizers = make_optimizers(model, model.dit.blocks, cfg.weight_decay, optimizer_cfg)
     validation = ClipValidation(model, scenes_of(data.validation), net)
     return Stage(model, objective, optimizers, clips, validation, model.dit.blocks, settings)
 

@@ -34,12 +34,26 @@ TTT_BY_TASK = {
     "ego-ego": TTTConfig(),  # the paper tests neither of these
     "exo-exo": TTTConfig(),
 }
+NANO_TTT = TTTConfig(ttt_layers=3, ttt_steps=1, ttt_lr=2e-5, cycle_dice=5.0)  # in any direction
+
+
+def ttt_for(model: CCMP, task: str) -> TTTConfig:
+    return NANO_TTT if model.cfg.encoder_blocks else TTT_BY_TASK[task]
 
 
 def predict_with_ttt(
     model: CCMP, pair: Pair, query: Tensor, cfg: TTTConfig, runtime: Runtime
 ) -> Prediction:
     """query: (1, 1, H, W). Queries cannot share a batch, since each needs weights of its own."""
+    with adapted(model, pair, query, cfg, runtime) as prediction:
+        return prediction
+
+
+@contextmanager
+def adapted(
+    model: CCMP, pair: Pair, query: Tensor, cfg: TTTConfig, runtime: Runtime
+) -> Iterator[Prediction]:
+    """Inside this block the model is adapted to the pair. It gives the model's prediction."""
     backbone = model.backbone
     fixed = backbone.blocks[: -cfg.ttt_layers]
     tuned = backbone.blocks[-cfg.ttt_layers :]  # the last K, or all if there are fewer
@@ -69,7 +83,7 @@ def predict_with_ttt(
             scaler.update()
             optimizer.zero_grad()
         with torch.no_grad():
-            return predict()
+            yield predict()
 
 
 @contextmanager

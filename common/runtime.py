@@ -57,10 +57,6 @@ class Runtime:
         if self.is_main:
             print(text, flush=True)
 
-    def shard(self, items: list[Item]) -> list[Item]:
-        """This rank's share."""
-        return items[self.rank :: self.world]
-
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, on every rank."""
         if self.world == 1:

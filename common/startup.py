@@ -25,6 +25,3 @@ def after_imports() -> None:
     """From here on there may be files to tidy, so Ctrl-C raises KeyboardInterrupt again."""
     if signal.getsignal(signal.SIGINT) is leave_at_once:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-relax_gc = before_imports

@@ -28,7 +28,7 @@ from scoring import metrics
 from scoring.progress import Jobs, work_through
 from scoring.report import draw_judge_report
 from small.trials import trial
-from training.checkpoint import read_tensors, write_tensors
+from training.checkpoint import keys_to_record, read_tensors, write_tensors
 
 OUTPUTS = ["model.safetensors", "judge.json", "calibration.png", "evidence"]
 RIGHT = 0.3  # the IoU from which an outline is of the right thing
@@ -58,7 +58,7 @@ def examine(
     rows = []
     with matcher.runtime.autocast():
         firsts = matcher.answer(source, here.masks, target)
-        search = matcher.search(source, here.masks, target, firsts)
+        search = matcher.search(source, here.masks, target)
         for q, truth in enumerate(there.masks):
             own = [c for query, c in search.evidence if query == q]
             regions = [Region(firsts[q].logits), *(search.candidates[c].region for c in own)]
@@ -162,7 +162,10 @@ def fit_judge(
         if not runtime.is_main:
             return
         state, metadata = read_tensors(matcher.checkpoint, "ccmp")
-        write_tensors(out / "model.safetensors", state, metadata | {"judge": judge._asdict()})
+        scenes = [scene for split in training for scene in split.scenes]
+        metadata["seen"] = keys_to_record(matcher.checkpoint, trained=scenes, chose=[])
+        metadata["judge"] = judge._asdict()
+        write_tensors(out / "model.safetensors", state, metadata)
         write_json(out / "judge.json", judge._asdict())
 
         visible = [row["visible"] for row in held]

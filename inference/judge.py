@@ -112,7 +112,7 @@ def choose(
         second_chance = float(rest[clash[second]].sum())
         is_close = second_chance > max(0.1, float(own[clash[best]].sum()) / 3)
         choices[q] = Choice(best, float(own.sum()), second if is_close else None, second_chance)
-        if own.sum() >= visible_above:
+        if own.sum() > visible_above:
             chances[apart[q][:, None] & clash[best]] = 0
     return choices
 

@@ -19,6 +19,7 @@ from common.runtime import Runtime
 from inference.sharpen import Region, sharpen
 from model import CCMP, View
 from pretrained.sam import load_image_sam
+from small.ccmp import CuedCCMP
 from training.checkpoint import SHIPPED_CCMP
 from ttt import TTTConfig, predict_with_ttt
 
@@ -34,12 +35,13 @@ class MatchConfig:
     )
     size: int | None = flag(None, "input size (default: the checkpoint's)", least=32, most=2048)
     ttt: bool = flag(False, "adapt to each pair before predicting")
-    refine: bool = flag(True, "sharpen masks with SAM 2; off by default on the benchmarks")
+    token: bool = flag(True, "--no-token zeroes the condition token, to show what it adds")
+    refine: bool | None = flag(None, "sharpen with SAM 2 (default: but for benchmarks and nano)")
     second_look: bool = flag(True, "a small model checks its answer, and looks closer")
     sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
     memories: int = flag(4, "frames that SAM 2 remembers; its own 7 are slower", least=2, most=7)
     visible_above: float = flag(
-        0.5, "the least chance of being there at which an object counts as found", most=1
+        0.5, "the chance of being there above which an object counts as found", most=1
     )
     backbone: str | None = flag(None, "where a checkpoint's frozen ViT is, if it moved")
 
@@ -91,11 +93,8 @@ class Matcher:
 
     def steps(self) -> list[str]:
         """The names of what `find` does."""
-        if not self.ttt:
-            return ["CCMP"]
-        blocks = len(self.model.backbone.blocks)
-        most = min(blocks, max(cfg.ttt_layers for cfg in self.ttt.values()))
-        return ["CCMP", f"test-time training of up to {most} blocks"]
+        network = "CCMP" if self.cfg.token else "CCMP without its token"
+        return [network, "test-time training"] if self.ttt else [network]
 
     def __str__(self) -> str:
         steps = [*self.steps(), "SAM 2"] if self.sam else self.steps()
@@ -105,13 +104,15 @@ class Matcher:
 
     def believes(self, match: Match) -> bool:
         """Whether the object counts as visible."""
-        return match.confidence >= self.cfg.visible_above and bool(match.mask.any())
+        return match.confidence > self.cfg.visible_above and bool(match.mask.any())
 
     def picture(self, photo: np.ndarray) -> Picture:
-        """A photo as the network takes it. The small models have its light evened out first."""
+        """A photo as the network takes it. For the cue, its light is evened out first."""
         size = self.model.cfg.size
+        if isinstance(self.model, CuedCCMP) and not self.model.cfg.letterbox:
+            photo = np.array(balance(Image.fromarray(photo)))
         if not self.model.cfg.letterbox:
-            return self.resized(np.array(balance(Image.fromarray(photo))), size)
+            return self.resized(photo, size)
         image = image_tensor(letterbox(photo, size), self.runtime.device)
         return Picture(photo, self.model.view(image))
 

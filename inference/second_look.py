@@ -8,6 +8,7 @@
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.masks import box_of, jaccard, tidy
+from common.masks import box_of, tidy
 from common.pixels import coverage
 from common.runtime import Runtime
 from inference.candidates import FAINT, Candidate, all_candidates, outline_all, search_box
@@ -27,7 +28,7 @@ from inference.sharpen import Outliner, Region, cut, redraw, relative, soft_iou,
 from model import CCMP
 from small.ccmp import CuedCCMP
 from small.colour import object_colours
-from ttt import TTTConfig
+from ttt import TTTConfig, adapted
 
 CLOSE_SIZE = 224  # pixels, for a crop
 FINEST = 672  # pixels, for a target that has so many
@@ -173,17 +174,14 @@ class SecondLookMatcher(Matcher):
             rest = iter(self(source, marked, target, ttt, shape, rough))
             return [next(rest) if mask.any() else nothing(shape) for mask in masks]
 
-        firsts = self.answer(source, masks, target, ttt)
-        for i, asked in enumerate(masks):
-            if ttt and not self.cycle_closes(source, asked, target, firsts[i]):
-                [firsts[i]] = self.answer(source, [asked], target)  # adapting had nothing to go by
         if rough and len(masks) == 1:
-            log_odds = score(self.judge.glance, glance(source, masks[0], target, firsts[0]))
+            [first] = self.answer(source, masks, target, ttt)
+            log_odds = score(self.judge.glance, glance(source, masks[0], target, first))
             if abs(log_odds) > SURE:
-                mask = outline_all(firsts[0].logits, None).mask(shape)
+                mask = outline_all(first.logits, None).mask(shape)
                 return [Match(mask, 1 / (1 + math.exp(-log_odds)))]
 
-        search = self.search(source, masks, target, firsts, rough)
+        search = self.search(source, masks, target, ttt, rough)
         # A user may ask for a thing and for a part of it.
         apart = ~nested(shared_pixels(masks))  # (Q, Q)
         scores = torch.full((len(masks), len(search.candidates)), -math.inf)  # (Q, C)
@@ -201,12 +199,15 @@ class SecondLookMatcher(Matcher):
             matches[q] = Match(tidy(best.mask(shape)), choice.confidence, runner_up)
         return self.without_overlap(matches, apart)
 
-    def cycle_closes(
-        self, source: Picture, asked: np.ndarray, target: Picture, guess: Guess
-    ) -> bool:
-        """Whether the answer, asked back of the source, gives most of the query again."""
-        [back] = self.answer(target, [guess.logits.numpy() > 0], source)
-        return jaccard(asked, Region(back.logits).mask(asked.shape)) > 0.5
+    def adapting(
+        self, source: Picture, mask: np.ndarray, target: Picture, ttt: TTTConfig | None
+    ) -> AbstractContextManager[object]:
+        """With test-time training, the weights are adapted to this query inside the block."""
+        if not ttt:
+            return nullcontext()
+        pair = self.model.pair_of(source.view, target.view)
+        query = self.query(mask, source.view).to(self.runtime.device)
+        return adapted(self.model, pair, query, ttt, self.runtime)
 
     def finer(self, picture: Picture) -> Picture:
         """The picture with more of its photo's pixels, if it has more."""
@@ -223,10 +224,7 @@ class SecondLookMatcher(Matcher):
         return Thing(self.resized(pixels, CLOSE_SIZE), cut(mask, crop)), crop
 
     def ask(self, thing: Thing, picture: Picture) -> Tensor:
-        """Logits for the thing in another picture, at that picture's size.
-
-        Never with test-time training: between crops of one thing each, any cycle closes.
-        """
+        """Logits for the thing in another picture, at that picture's size."""
         return self.answer(thing.picture, [thing.mask], picture)[0].logits
 
     def search(
@@ -234,15 +232,16 @@ class SecondLookMatcher(Matcher):
         source: Picture,
         masks: list[np.ndarray],
         target: Picture,
-        firsts: list[Guess],
+        ttt: TTTConfig | None = None,
         rough: bool = False,
     ) -> Search:
         """Steps 1 to 3. The queries share their candidates: one may have found another's object."""
         fine = target if rough else self.finer(target)
         queries = [self.close_up(source.photo, mask)[0] for mask in masks]
         answers = []
-        for query, first in zip(queries, firsts, strict=True):
-            both = first.logits, self.ask(query, fine)
+        for mask, query in zip(masks, queries, strict=True):
+            with self.adapting(source, mask, target, ttt):  # every candidate comes from these two
+                both = self.ask(Thing(source, mask), target), self.ask(query, fine)
             answers.append(torch.stack([on_cells(logits, fine) for logits in both]))
         heats = torch.stack(answers)  # (Q, 2, h, w)
 
@@ -282,6 +281,8 @@ class SecondLookMatcher(Matcher):
             return region
         if self.sam and not rough:
             return redraw(self.sam, target.photo, mask)
+        if self.ttt:  # the close answer is not the adapted weights'
+            return region
         close = search.close_answers[q, c]
         agrees = search.evidence[q, c]["close answer"] > 0.3 and close.logits.max() > 0
         return close if agrees else region

@@ -1,5 +1,6 @@
 """From the flags that predict.py and evaluate.py share to a matcher or a tracker."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from common.errors import UserError
@@ -12,7 +13,7 @@ from inference.match import MatchConfig, Matcher
 from inference.second_look import SecondLookMatcher, can_look_again
 from inference.track import SamTracker
 from training.checkpoint import SHIPPED_CCMP, load_ccmp
-from ttt import TTT_BY_TASK, TTTConfig
+from ttt import TTT_BY_TASK, TTTConfig, ttt_for
 
 Method = Literal["ccmp", "joint", "match-then-track", "track-then-match", "xtrack"]
 Tracker = SamTracker | XTracker
@@ -31,26 +32,28 @@ def method_settings(cfg: MatchConfig, typed: Overrides) -> dict[str, Any]:
     return vars(cfg) | {name: typed.get(name) for name in names}
 
 
-def ttt_settings(typed: Overrides) -> dict[str, TTTConfig]:
-    """For each task, the paper's with any typed flags on top. Without --ttt, none."""
-    if typed.get("ttt"):
-        return {task: override(cfg, typed) for task, cfg in TTT_BY_TASK.items()}
-    for name in vars(TTTConfig()):
-        if name in typed:
-            raise UserError(f"{spelling(name)} acts only with --ttt; add it")
-    return {}
-
-
 def load_matcher(
-    cfg: MatchConfig,
-    runtime: Runtime,
-    ttt: dict[str, TTTConfig] | None = None,
-    as_published: bool = False,
+    cfg: MatchConfig, runtime: Runtime, typed: Overrides | None = None, as_published: bool = False
 ) -> Matcher:
+    """typed: changes to the model's own TTTConfig.
+
+    as_published: do as CCMP's authors do, with no SAM 2, and their own way to shrink a query.
+    """
+    typed = typed or {}
+    for name in vars(TTTConfig()):
+        if name in typed and not cfg.ttt:
+            raise UserError(f"{spelling(name)} acts only with --ttt; add it")
     changes = {"size": cfg.size} if cfg.size else {}
     path = cfg.checkpoint or SHIPPED_CCMP
     model = load_ccmp(path, cfg.backbone, **changes)
     model.to(runtime.device).requires_grad_(False)
+    if not cfg.token:
+        for p in model.projector.parameters():
+            p.zero_()
+    if cfg.refine is None:  # SAM 2 would hide what a change to nano does
+        cfg = replace(cfg, refine=not (as_published or model.cfg.encoder_blocks))
+
+    ttt = {task: override(ttt_for(model, task), typed) for task in TTT_BY_TASK if cfg.ttt}
     if cfg.second_look and can_look_again(model):
         return SecondLookMatcher(model, cfg, runtime, ttt, load_judge(path))
     return Matcher(model, cfg, runtime, ttt, as_published)
@@ -64,4 +67,16 @@ def load_tracker(method: str, typed: Overrides, runtime: Runtime) -> Tracker:
         sampler = PAPER_SAMPLER if typed.get("paper_sampler", is_wan) else SamplerConfig()
         tracker.sampler = override(sampler, typed)
         return tracker
-    return SamTracker(load_matcher(override(MatchConfig(), typed), runtime, ttt_settings(typed)))
+    return SamTracker(load_matcher(override(MatchConfig(), typed), runtime, typed))
+
+
+def describe_ttt(finder: Matcher | Tracker, tasks: set[str]) -> str:
+    """A line for each of these directions, with the settings that it is really given."""
+    assert not isinstance(finder, XTracker)
+    matcher = finder if isinstance(finder, Matcher) else finder.matcher
+    lines = []
+    for task in sorted(tasks):
+        cfg = matcher.ttt[task]
+        layers = min(cfg.ttt_layers, len(matcher.model.backbone.blocks))
+        lines.append(f"TTT, {task}: K = {layers}, T = {cfg.ttt_steps}, at a rate of {cfg.ttt_lr:g}")
+    return "\n".join(lines)

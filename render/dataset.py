@@ -20,6 +20,7 @@ from common.light import another_camera
 from formats.folders import read_folders
 from formats.images import write_ids, write_image
 from formats.record import Split
+from render.still_life import StillLife
 from render.workshop import Workshop
 from render.world import STORIES, World
 
@@ -33,10 +34,13 @@ class SceneConfig:
     frames: int = flag(1, "frames of each view: 1 gives photos, and more give videos", least=1)
     fps: float = flag(6.0, "frames a second", least=0.1, most=240)
     scale: float = flag(1.0, "of the pictures: 1 is 384x384 and 640x360", least=0.1, most=6)
-    kind: Literal["table", "workshop"] = flag("table", "the shipped models know only the table")
+    kind: Literal["table", "workshop", "still-life"] = flag(
+        "table", "the shipped models know only the table"
+    )
     cameras: bool = flag(False, "give each camera its own colour, exposure, blur and noise")
 
 
+WORLDS = {"table": World, "workshop": Workshop, "still-life": StillLife}
 BUILT_IN = {
     "train": SceneConfig(count=48, frames=3, fps=0.5),
     "val": SceneConfig(count=16),
@@ -44,6 +48,9 @@ BUILT_IN = {
     "train videos": SceneConfig(count=48, frames=13, scale=0.33),
     "val videos": SceneConfig(count=9, frames=13, scale=0.33),
     "test videos": SceneConfig(seed=1, count=21, frames=24),
+    "train photos": SceneConfig(count=240, scale=0.625),
+    "train still lifes": SceneConfig(count=500, frames=5, scale=0.2, kind="still-life"),
+    "val still lifes": SceneConfig(count=24, frames=5, scale=0.2, kind="still-life"),
     "demo": SceneConfig(count=1),
     "demo videos": SceneConfig(count=1, frames=13),
 }
@@ -54,7 +61,7 @@ def make_world(
 ) -> World:
     """A built-in split's name is part of the seed, so that no two sets share a scene."""
     rng = np.random.default_rng([seed, number, *split.encode()])
-    return (World if kind == "table" else Workshop)(rng, story)
+    return WORLDS[kind](rng, story)
 
 
 def scene_name(seed: int, number: int) -> str:

@@ -84,10 +84,22 @@ def choose_methods(typed: Overrides, split: Split) -> list[str]:
     return ["joint"] if has_videos else ["ccmp"]
 
 
-def photos_to_score(typed: Overrides, split: Split, refine: bool) -> Split:
-    refuse(typed, ["objects", "sequence", "memories"], "is for the video methods")
+def check_outlines(typed: Overrides, refine: bool | None) -> None:
     if not refine:
         refuse(typed, ["sam"], "does nothing without --refine")
+
+
+def tasks_of(split: Split) -> set[str]:
+    """The directions in which it is asked, such as "ego-exo"."""
+    tasks = set()
+    for scene in split.scenes:
+        for name in scene.tracks:
+            tasks |= {scene.task(*cameras) for cameras in scene.camera_pairs(name)}
+    return tasks
+
+
+def photos_to_score(typed: Overrides, split: Split) -> Split:
+    refuse(typed, ["objects", "sequence", "memories"], "is for the video methods")
     if not any(scene.queries() for scene in split.scenes):
         raise UserError(
             f"{describe(split)} has no object to look for in a second view; check its masks"

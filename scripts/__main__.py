@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 AT_THE_TOP = ("predict", "train", "evaluate", "curate")
-IN_SCRIPTS = ("scenes", "ablate", "bench", "explain", "calibrate", "prepare_wan")
+IN_SCRIPTS = ("scenes", "compare", "ablate", "bench", "explain", "calibrate", "prepare_wan")
 COMMANDS = AT_THE_TOP + IN_SCRIPTS
 
 

@@ -1,7 +1,7 @@
-"""Make one of the papers' ablation tables at small scale, with the spread over seeds.
+"""Make the papers' ablation tables with --preset nano, with the spread over seeds.
 
-crossview ablate --table ccmp      CCMP's Table 3, and our dense cue
-crossview ablate --table ttt       its Figure 7: IoU against time, for 0 to 6 steps
+crossview ablate --table ccmp      CCMP's Table 3, and a row without the token
+crossview ablate --table ttt       its Figure 7: IoU against time; with both, they share a model
 crossview ablate --table xtrack    XTrack's Table 2, rows I to IV
 
 Every cell comes from ordinary commands, which are printed as they run. To add a row, add its flags
@@ -21,9 +21,10 @@ from statistics import mean, stdev
 from typing import Any, Literal, NamedTuple
 
 from common.errors import UserError, run_script
-from common.files import atomic, file_name, read_json, remove, write_json
+from common.files import atomic, file_name, read_json, write_json
 from common.flags import flag, override, parse
 from common.runs import OutputConfig, open_run, read_record
+from scoring.paired import compare
 
 Figures = dict[str, dict[str, float]]  # by row, then by column
 
@@ -32,58 +33,53 @@ Figures = dict[str, dict[str, float]]  # by row, then by column
 class AblateFlags:
     """What to compare"""
 
-    table: Literal["ccmp", "ttt", "xtrack"] = flag("ccmp", "see above")
+    table: tuple[Literal["ccmp", "ttt", "xtrack"], ...] = flag(("ccmp",), "see above; repeatable")
     seeds: int = flag(3, "runs of each row", least=1)
-    steps: int | None = flag(None, "updates in each stage (default: the table's)", least=1)
+    steps: int | None = flag(None, "updates in the last stage (default: the preset's)", least=1)
     jobs: int = flag(1, "seeds to run at once, sharing the cores", least=1)
 
 
 class Table(NamedTuple):
     scenes: str  # flags of scenes.py, for the test set
-    stages: list[str]  # of train.py, for each stage; without any, the shipped model is scored
-    steps: int  # of each stage
+    stages: list[str]  # of train.py, for each stage
     scoring: str  # of evaluate.py
     rows: dict[str, tuple[str, str]]  # each row's own flags of train.py, and of evaluate.py
     columns: dict[str, str]  # where each figure is in metrics.json
-    headline: str = "mIoU"  # the column in which rows are compared
 
 
-IOU = {"Ego2Exo IoU": "ego-exo iou", "Exo2Ego IoU": "exo-ego iou", "mIoU": "miou"}
-QUICK_CCMP = "--size 224 --val-count 16 --val-every 1000"
-NETWORK_ALONE = "--no-refine --no-second-look"
-CUE_ALONE = "--crop 48 --no-crop-tokens"  # every row keeps the small model's colour cue
+NANO = "--preset nano --val-count 16 --val-every 10000"  # the last weights are the ones scored
+CCMP = Table(
+    scenes="--count 12",
+    stages=[NANO, f"{NANO} --stage 2"],
+    scoring="",
+    rows={
+        "All three losses": ("", ""),
+        "With test-time training": ("", "--ttt"),
+        "No cycle loss": ("--cycle-weight 0", ""),
+        "No auxiliary loss": ("--aux-weight 0", ""),
+        "No token": ("", "--no-token"),
+    },
+    columns={"Ego2Exo IoU": "ego-exo iou", "Exo2Ego IoU": "exo-ego iou", "IoU": "all iou"},
+)
 TABLES = {
-    "ccmp": Table(
-        scenes="--count 5",
-        stages=[f"{QUICK_CCMP} {stage}" for stage in ("", "--stage 2 --lr 1e-4")],
-        steps=40,
-        scoring=NETWORK_ALONE,
+    "ccmp": CCMP,
+    "ttt": CCMP._replace(
         rows={
-            "Everything": ("", "--ttt"),
-            "No cycle loss": ("--cycle-weight 0", "--ttt"),
-            "No auxiliary loss": ("--aux-weight 0", "--ttt"),
-            "No test-time training": ("", ""),
-            "No dense cue": ("--no-cue", "--ttt"),
+            "T = 0": ("", ""),
+            "T = 1": ("", "--ttt"),
+            "T = 2": ("", "--ttt --ttt-steps 2"),
+            "T = 4": ("", "--ttt --ttt-steps 4"),
         },
-        columns=IOU,
-    ),
-    "ttt": Table(
-        scenes="--count 2",
-        stages=[],
-        steps=0,
-        scoring=NETWORK_ALONE,
-        rows={f"{t} steps": ("", f"--ttt --ttt-steps {t}" if t else "") for t in range(7)},
-        columns=IOU | {"Seconds": "seconds"},
+        columns=CCMP.columns | {"Seconds": "seconds"},
     ),
     "xtrack": Table(
-        scenes="--count 6 --frames 13 --scale 0.5",
-        stages=["--method xtrack --second-pass 0.1 --val-count 16 --val-every 1000"],
-        steps=150,
-        scoring="--method xtrack --objects 4",
+        scenes="--kind still-life --count 16 --frames 5 --scale 0.2",
+        stages=[f"{NANO} --method xtrack"],
+        scoring="--method xtrack",
         rows={
-            "I: flow and cycle": (f"--row I {CUE_ALONE}", ""),
-            "II: with alignment": (f"--row II {CUE_ALONE}", ""),
-            "III: and the negative": (f"--row III {CUE_ALONE}", ""),
+            "I: flow and cycle": ("--row I", ""),
+            "II: with alignment": ("--row II", ""),
+            "III: and the negative": ("--row III", ""),
             "IV: and the crop": ("--row IV", ""),
         },
         columns={
@@ -91,7 +87,6 @@ TABLES = {
             "Target J&F": "all jf",
             "Query view J&F": "all query_view jf",
         },
-        headline="Target J",
     ),
 }
 
@@ -103,9 +98,9 @@ def run_command(script: str, flags: list[str], out: Path, jobs: int) -> float:
         return read_json(seconds_file)
     # Only training resumes, so that an evaluation is timed whole.
     resumes = script == "train" and not read_record(out).get("finished")
-    if not resumes:
-        remove(out)
     flags = [*flags, "--out", str(out)]
+    if out.exists() and not resumes:
+        flags.append("--overwrite")
     print("crossview", script, shlex.join(flags), flush=True)
     environment = dict(os.environ)
     if jobs > 1:
@@ -130,25 +125,35 @@ def look_up(metrics: Any, keys: str) -> float:
     return metrics
 
 
-def one_seed(table: Table, out: Path, jobs: int, seed: int) -> Figures:
+def named(stem: str, flags: str) -> str:
+    """A folder is named by its flags, so that rows and tables which need the same run share it."""
+    return file_name(f"{stem}{flags}".replace(" ", ""))
+
+
+def one_seed(table: Table, out: Path, flags: AblateFlags, seed: int) -> Figures:
     """The seed draws the weights, the examples and the test scenes."""
     folder = out / "runs" / f"seed-{seed}"
-    run_command("scenes", f"{table.scenes} --seed {100 + seed}".split(), folder / "test", jobs)
+    test = folder / named("test", table.scenes)
+    run_command("scenes", f"{table.scenes} --seed {100 + seed}".split(), test, flags.jobs)
     figures = {}
+    first_scores = None
     for name, (training, scoring) in table.rows.items():
         weights: list[str] = []
         for number, stage in enumerate(table.stages, start=1):
-            # Named by its flags, so that rows which train alike share it.
-            model = folder / file_name(f"stage{number}{training}".replace(" ", ""))
-            flags = f"{stage} {training} --steps {table.steps} --seed {seed}".split()
-            run_command("train", flags + weights, model, jobs)
-            weights = ["--checkpoint", str(model)]
-        flags = f"{table.scoring} {scoring}".split()
-        flags += ["--data", str(folder / "test"), *weights]
-        scores = folder / file_name(name.partition(":")[0])
-        seconds = run_command("evaluate", flags, scores, jobs)
+            model = folder / named(f"stage{number}", training)
+            typed = f"{stage} {training} --seed {seed}".split()
+            if flags.steps and number == len(table.stages):
+                typed += ["--steps", str(flags.steps)]
+            run_command("train", typed + weights, model, flags.jobs)
+            weights = ["--checkpoint", str(model / "last.safetensors")]
+
+        scores = folder / named("scores", training + scoring)
+        typed = [*table.scoring.split(), *scoring.split(), "--data", str(test), *weights]
+        seconds = run_command("evaluate", typed, scores, flags.jobs)
         metrics = read_json(scores / "metrics.json") | {"seconds": seconds}
         figures[name] = {column: look_up(metrics, keys) for column, keys in table.columns.items()}
+        first_scores = first_scores or scores
+        figures[name]["change"] = compare(first_scores, scores)["iou"].change
     return figures
 
 
@@ -159,19 +164,18 @@ def mean_and_std(values: list[float], sign: str = "") -> str:
     return f"{text} ± {stdev(values):.{places}f}" if len(values) > 1 else text
 
 
-def markdown(seeds: list[Figures], headline: str) -> str:
+def markdown(seeds: list[Figures]) -> str:
     """A seed's rows share its test scenes, so their differences vary less than their figures."""
     rows = list(seeds[0])
-    first = rows[0]
-    columns = list(seeds[0][first])
-    header = ["", *columns, f"Change in {headline}"]
+    columns = [column for column in seeds[0][rows[0]] if column != "change"]
+    header = ["", *columns, "Change in IoU"]
     lines = [header, ["---"] * len(header)]
     for row in rows:
         cells = [row]
         for column in columns:
             cells.append(mean_and_std([seed[row][column] for seed in seeds]))
-        changes = [seed[row][headline] - seed[first][headline] for seed in seeds]
-        cells.append("" if row == first else mean_and_std(changes, "+"))
+        changes = [seed[row]["change"] for seed in seeds]
+        cells.append("" if row == rows[0] else mean_and_std(changes, "+"))
         lines.append(cells)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -179,20 +183,20 @@ def markdown(seeds: list[Figures], headline: str) -> str:
 def main() -> None:
     typed = parse(__doc__, AblateFlags, OutputConfig)
     flags = override(AblateFlags(), typed)
-    table = TABLES[flags.table]
-    if flags.steps:
-        if not table.stages:
-            raise UserError(f"the {flags.table} table trains nothing; leave --steps out")
-        table = table._replace(steps=flags.steps)
     output = override(OutputConfig(), typed)
-    settings = {"table": table, "seeds": flags.seeds}
+    tables = {name: TABLES[name] for name in flags.table}
+    settings = {"tables": tables, "seeds": flags.seeds, "steps": flags.steps}
     outputs = ["runs", "table.json", "table.md"]
-    with open_run(output, f"ablate-{flags.table}", settings, outputs) as out:
-        run_seed = partial(one_seed, table, out, flags.jobs)
-        with ThreadPool(flags.jobs) as pool:
-            seeds = pool.map(run_seed, range(flags.seeds), chunksize=1)
-        write_json(out / "table.json", seeds)
-        text = markdown(seeds, table.headline)
+    with open_run(output, f"ablate-{flags.table[0]}", settings, outputs) as out:
+        texts = []
+        every_row: list[Figures] = [{} for _ in range(flags.seeds)]
+        for table in tables.values():
+            with ThreadPool(flags.jobs) as pool:
+                seeds = pool.map(partial(one_seed, table, out, flags), range(flags.seeds), 1)
+            texts.append(markdown(seeds))
+            every_row = [before | new for before, new in zip(every_row, seeds, strict=True)]
+        write_json(out / "table.json", every_row)
+        text = "\n\n".join(texts)
         with atomic(out / "table.md") as file:
             file.write_text(text + "\n", "utf-8")
         print(f"{text}\nwrote {out / 'table.md'}")

@@ -26,8 +26,9 @@ from pretrained.convnext import ConvNeXt, ConvNeXtConfig
 from pretrained.vit import ViT, ViTConfig
 from render.dataset import make_world
 from scripts.stopwatch import BenchFlags, Row
-from train import CCMPObjective, TrainConfig, accumulate, adamw
+from train import CCMPObjective, TrainConfig, accumulate
 from training.loader import pairs_at_once
+from training.optimizers import OptimizerConfig, make_optimizers
 from training.state import TrainingState
 from ttt import TTT_BY_TASK, TTTConfig, predict_with_ttt
 
@@ -107,7 +108,9 @@ def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
     model = paper_model(flags, runtime)
     source, query, target = random_inputs(flags.batch, flags.batch, flags.size or 512, runtime)
     objective = CCMPObjective(model, 2, LossConfig())
-    state = TrainingState(objective, adamw(model, TrainConfig.weight_decay), TrainConfig.ema)
+    blocks = model.backbone.blocks
+    optimizers = make_optimizers(model, blocks, TrainConfig.weight_decay, OptimizerConfig())
+    state = TrainingState(objective, optimizers, TrainConfig.ema)
     batch = {
         "source": source * 255,
         "query": query * 255,

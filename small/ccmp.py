@@ -1,4 +1,4 @@
-"""The small CCMP's two additions to model.py: the query enters late, and cue.py gives a hint."""
+"""The small CCMP's two additions to model.SplitCCMP: deeper features, and a hint from cue.py."""
 
 import copy
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.flags import flag
 from losses import LossConfig
-from model import CCMP, Input, ModelConfig, Pair, View
+from model import CCMP, Input, ModelConfig, Pair, SplitCCMP, View
 from pretrained.convnext import ConvNeXt
 from pretrained.dino import normalise
 from pretrained.vit import ViT
@@ -21,7 +21,6 @@ from small.cue import Affinity, Appearance, cue_channels, dense_cue, first_guess
 class SmallConfig(ModelConfig):
     """What the small CCMP adds to the paper's network"""
 
-    condition_block: int = flag(0, "the block at which the query enters; those before are frozen")
     cue: bool = flag(False, "also give each target patch its dense match with the query")
 
 
@@ -61,18 +60,14 @@ class FrozenView(View):
         return states[cfg.condition_block], Appearance(self.image, early, late, cfg.cells)
 
 
-class LateCCMP(CCMP):
-    """The query enters at cfg.condition_block. The backbone copies the blocks from there on."""
+class LateCCMP(SplitCCMP):
+    """The source's features are those of the frozen ViT's last block."""
 
     cfg: SmallConfig
-    extractor: ViT
-    tunes_extractor = False
 
     def __init__(self, cfg: SmallConfig, vit: ViT) -> None:
-        backbone = copy.deepcopy(vit)
-        del backbone.embed
-        del backbone.blocks[: cfg.condition_block]
-        super().__init__(cfg, backbone, extractor=vit)
+        super().__init__(cfg, vit)
+        self.projector.reset_parameters()  # those features are unlike the target's tokens
 
     def view(self, image: Tensor) -> FrozenView:
         return FrozenView(self, image)
@@ -134,6 +129,8 @@ def build_ccmp(cfg: SmallConfig, backbone: ViT, extractor: ViT | ConvNeXt | None
     """The class that the settings ask for. The extractor's default is the backbone's twin."""
     if cfg.cue:
         return CuedCCMP(cfg, backbone)
+    if cfg.encoder_blocks:
+        return SplitCCMP(cfg, backbone)
     if cfg.condition_block:
         return LateCCMP(cfg, backbone)
     return CCMP(cfg, backbone, extractor or copy.deepcopy(backbone))

@@ -2,6 +2,28 @@
 
 from common.flags import Overrides
 
+# CCMP as the paper has it, on blocks 6 to 8 of DINOv2-S (model.SplitCCMP).
+NANO: Overrides = {
+    "backbone": "facebook/dinov2-small",
+    "size": 336,
+    "side": 224,
+    "condition_block": 6,
+    "encoder_blocks": 3,
+    "cells": 4,
+    "letterbox": False,
+    "muon": True,
+    "steps": 20,
+    "batch": 8,
+    "micro_batch": 8,
+    "lr": 1e-3,
+    "final_lr": 0.02,
+    "warmup": 10,
+    "clip": 1.0,
+    "ema": 0.0,
+    "val_every": 125,
+    "val_count": 64,
+    "save_seconds": 30.0,
+}
 SMALL: Overrides = {
     "backbone": "facebook/dinov2-small",
     "size": 336,
@@ -72,6 +94,20 @@ SMALL_XTRACK: Overrides = {
     "half": True,
     "save_seconds": 30.0,
 }
+# The same DiT with no colour cue, so that it must match the views itself.
+NANO_XTRACK: Overrides = SMALL_XTRACK | {
+    "size": 72,
+    "crop": 36,
+    "cut_out": False,
+    "cue": False,
+    "condition_tokens": 8,
+    "align_weight": 0.02,
+    "negative_weight": 0.1,
+    "object_weight": 2.0,
+    "second_pass": 0.25,
+    "steps": 1000,
+    "val_every": 200,
+}
 SMALL_CLIPS: Overrides = {
     "cycle_weight": 0.0,
     "steps": 60,
@@ -84,6 +120,11 @@ SMALL_CLIPS: Overrides = {
 
 # By method, preset and stage.
 SMALL_PRESETS: dict[tuple[str, str, int], Overrides] = {
+    ("ccmp", "nano", 1): NANO,
+    ("ccmp", "nano", 2): NANO | {"steps": 250},
+    ("ccmp", "nano", 3): NANO | {"steps": 100, "absent": 0.5},
+    ("xtrack", "nano", 1): NANO_XTRACK,
+    ("xtrack", "nano", 2): NANO_XTRACK | SMALL_CLIPS,
     ("ccmp", "small", 1): SMALL,
     ("ccmp", "small", 2): SMALL | {"lr": 2e-5},
     ("ccmp", "small", 3): SMALL | {"lr": 3e-4, "absent": 0.3, "steps": 100},

@@ -1,7 +1,7 @@
 """The small XTrack's additions to flow.py and data.py, which let a tiny DiT learn from nothing.
 
 It is given a colour cue, sees few of the query's tokens, and predicts the mask in place of the
-velocity. Its loss favours the object, and Muon updates its matrices.
+velocity. Its loss favours the object.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW, Muon, Optimizer
 
 from common.affine import Random
 from common.flags import flag
@@ -52,13 +51,6 @@ class SmallClipConfig(ClipConfig):
     """What the small XTrack's clips add"""
 
     recolour: bool = False  # shuffle the colour channels, in both views alike
-
-
-@dataclass(frozen=True)
-class MuonConfig:
-    """The small XTrack's optimiser"""
-
-    muon: bool = False  # update the blocks' matrices by Muon in place of AdamW
 
 
 AS_AT_INFERENCE = SmallClipConfig(
@@ -174,15 +166,3 @@ class SmallClips(Clips):
             order = rng.permutation(3).tolist()
             example |= {key: example[key][order] for key in ("video", "crop", "other_crop")}
         return example
-
-
-def muon_and_adamw(model: XTrack, weight_decay: float) -> list[Optimizer]:
-    """Muon for the blocks' matrices, scaled so that one learning rate suits both."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    in_blocks = set(model.dit.blocks.parameters())
-    matrices = [p for p in trained if p in in_blocks and p.ndim == 2]
-    rest = [p for p in trained if p not in in_blocks or p.ndim != 2]
-    return [
-        AdamW(rest, weight_decay=weight_decay, fused=True),
-        Muon(matrices, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw"),
-    ]

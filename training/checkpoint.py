@@ -42,7 +42,7 @@ SHIPPED_CCMP = SHIPPED / "ccmp-small.safetensors"
 SHIPPED_XTRACK = SHIPPED / "xtrack-small.safetensors"
 
 # The settings that a trained model cannot change.
-CCMP_STRUCTURE = ("head", "condition_block", "cue", "cells")
+CCMP_STRUCTURE = ("head", "condition_block", "encoder_blocks", "cue", "cells")
 XTRACK_STRUCTURE = ("rank", "noise", "cut_out", "crop", "crop_tokens", "cue")
 
 RELEASE_HEAD_KEYS = [
@@ -206,6 +206,8 @@ def new_ccmp(cfg: SmallConfig) -> CCMP:
         raise UserError(
             "the cue reads the frozen blocks; add --no-cue, or a --condition-block above 0"
         )
+    if cfg.encoder_blocks and not cfg.condition_block:
+        raise UserError("--encoder-blocks needs a --condition-block above 0")
     if cfg.extractor and cfg.condition_block:
         raise UserError("a separate --extractor needs --condition-block 0 --no-cue")
     backbone = load_vit(cfg.backbone)

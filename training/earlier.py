@@ -11,14 +11,15 @@ from common.source import methods_fingerprint
 from formats.splits import DataConfig
 from small.ccmp import SmallConfig, SmallLossConfig
 from small.pairs import SmallPairConfig
-from small.xtrack import MuonConfig, SmallClipConfig, SmallFlowLossConfig, SmallXTrackConfig
+from small.xtrack import SmallClipConfig, SmallFlowLossConfig, SmallXTrackConfig
 from training.checkpoint import patch_side
 from training.idle import idle_settings
 from training.inputs import PRETRAINED, data_contents, weights_fingerprint
+from training.optimizers import OptimizerConfig
 
 CONFIGS: dict[str, list[type]] = {  # of each method's model, losses and examples
-    "ccmp": [SmallConfig, SmallLossConfig, SmallPairConfig],
-    "xtrack": [SmallXTrackConfig, SmallFlowLossConfig, SmallClipConfig, MuonConfig],
+    "ccmp": [SmallConfig, SmallLossConfig, SmallPairConfig, OptimizerConfig],
+    "xtrack": [SmallXTrackConfig, SmallFlowLossConfig, SmallClipConfig, OptimizerConfig],
 }
 DERIVED = ("scenes", "trains_visibility", "clip_frames")  # settings that no config has
 ADJUSTED = ("size", "crop", "warmup", "visibility_weight")  # recorded as used, not as asked for

@@ -49,6 +49,12 @@ AS_SHIPPED = {  # a shipped model stands in for the stage before only if these a
     "ccmp": CCMP_STRUCTURE,
     "xtrack": (*XTRACK_STRUCTURE, "base", "align_weight", "negative_weight"),
 }
+BUILT_IN = {  # the scenes to train and to validate on, by method and whether the preset is nano
+    ("ccmp", False): ("train", "val"),
+    ("ccmp", True): ("train photos", "val"),
+    ("xtrack", False): ("train videos", "val videos"),
+    ("xtrack", True): ("train still lifes", "val still lifes"),
+}
 Recipes = Callable[[str, int], Overrides]  # a preset and a stage -> its recipe
 
 
@@ -58,7 +64,7 @@ class TrainFlags:
 
     method: Literal["ccmp", "xtrack"] = flag("ccmp", "which paper; --help follows it")
     stage: Literal[1, 2, 3, 4] = flag(1, "see above")
-    preset: Literal["small", "tune", "paper"] | None = flag(
+    preset: Literal["nano", "small", "tune", "paper"] | None = flag(
         None, "default: paper for a benchmark, tune for stage 2 alone on your scenes, else small"
     )
     checkpoint: Path | None = flag(None, "weights to start from (default: the stage before's)")
@@ -293,7 +299,7 @@ class TrainingData(NamedTuple):
 def read_data(flags: TrainFlags, cfg: DataConfig) -> TrainingData:
     """Without --data, rendered scenes."""
     training, validation = training_splits(cfg, flags.val_data)
-    kind = " videos" if flags.method == "xtrack" else ""
+    for_training, for_validation = BUILT_IN[flags.method, flags.preset == "nano"]
     return TrainingData(
-        training or [rendered("train" + kind)], validation or [rendered("val" + kind)]
+        training or [rendered(for_training)], validation or [rendered(for_validation)]
     )

@@ -10,7 +10,6 @@ from inference.candidates import all_candidates
 from inference.match import MatchConfig
 from inference.second_look import SecondLookMatcher
 from inference.start import load_matcher
-from model import Prediction
 from ttt import TTTConfig
 
 
@@ -103,12 +102,15 @@ def test_a_checkpoint_of_the_last_release_gets_the_shipped_judge(matcher):
 
 
 @torch.no_grad()
-def test_an_adapted_answer_is_kept_only_if_its_cycle_closes(matcher, scene, monkeypatch):
-    ego, exo, asked, truths = scene
+def test_with_ttt_every_candidate_comes_from_the_adapted_weights(matcher, scene, monkeypatch):
+    ego, exo, asked, _ = scene
     source, target = matcher.picture(ego), matcher.picture(exo)
-    [unadapted] = matcher(source, asked[:1], target)
-    for truth, kept in zip(truths, (True, False), strict=True):
-        adapted = Prediction(matcher.query(truth, target.view) * 20 - 10, torch.zeros(1))
-        monkeypatch.setattr("inference.match.predict_with_ttt", lambda *_, answer=adapted: answer)
-        [match] = matcher(source, asked[:1], target, TTTConfig())
-        assert (match.confidence != unadapted.confidence) == kept
+    heats = []
+    monkeypatch.setattr(
+        "inference.second_look.all_candidates", lambda both, *_: heats.append(both[0]) or []
+    )
+    for ttt in (None, TTTConfig(ttt_steps=1, ttt_lr=1e-4), None):
+        matcher(source, asked[:1], target, ttt)
+    before, adapted, after = heats
+    assert torch.equal(before, after)
+    assert ((adapted - before).abs().amax((1, 2)) > 0.1).all()  # both the first and the finer

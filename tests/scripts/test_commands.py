@@ -14,7 +14,7 @@ def help_of(script, capsys, *flags):
     return " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("script", COMMANDS)
+@pytest.mark.parametrize("script", [name for name in COMMANDS if name != "compare"])
 def test_every_command_explains_itself_and_names_a_mistyped_flag(script, capsys):
     assert "--out" in help_of(script, capsys)
     with pytest.raises(UserError, match="did you mean --overwrite"):

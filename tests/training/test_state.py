@@ -1,13 +1,15 @@
 import pytest
 import torch
 
-import train
 from training.state import TrainingState
 
 
 def test_the_average_lags_the_weights_and_swaps_back():
     layer = torch.nn.Linear(1, 1, bias=False)
-    state, seen = TrainingState(layer, train.adamw(layer, 0), 0.05), []
+    state, seen = (
+        TrainingState(layer, [torch.optim.AdamW(layer.parameters(), weight_decay=0)], 0.05),
+        [],
+    )
     for _ in range(2):
         layer.weight.sum().backward()
         state.update(lr=1.0)
