@@ -249,7 +249,7 @@ class SplitCCMP(CCMP):
         super().__init__(cfg, backbone, extractor=vit)
         # The source's features are tokens like the target's. So this starts the CDT as a patch of
         # the object, to which the pretrained blocks already attend. A random one learns far slower.
-        nn.init.eye_(self.projector.weight)
+        self.projector.weight.data.zero_().fill_diagonal_(1)  # the identity
         nn.init.zeros_(self.projector.bias)
 
     def view(self, image: Tensor) -> View:

@@ -140,7 +140,9 @@ def read_photo(source: ImageLike) -> np.ndarray:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return tone_map(np.array(image.convert("RGB")), curve)
+    if image.mode != "RGB":  # or convert() would copy it
+        image = image.convert("RGB")
+    return tone_map(np.array(image), curve)
 
 
 def eight_bits(grey: np.ndarray, name: str) -> np.ndarray:
