@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import ROOT, randomised
+from conftest import ROOT, merged, randomised, run
 
 from common.masks import bounding_box
 from formats.images import object_ids, read_ids
@@ -19,13 +19,11 @@ PAGE = (ROOT / "docs/forks.md").read_text()
 QUICK = "--steps 1 --batch 2 --val-count 2 --size 64 --condition-block 1"
 
 
-@pytest.fixture(scope="module")
-def fork(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fork")
+def edited_copy(folder, page):
     for path in [*ROOT.glob("*.py"), *ROOT.glob("[!.]*/*.py"), *ROOT.glob("checkpoints/*")]:
         (copy := folder / path.relative_to(ROOT)).parent.mkdir(exist_ok=True)
         shutil.copy(path, copy)
-    for name, edit in re.findall(r"^--- (\S+)\n((?:[-+ ](?!-- ).*\n)+)", PAGE, re.M):
+    for name, edit in re.findall(r"^--- (\S+)\n((?:[-+ ](?!-- ).*\n)+)", page, re.M):
         old, new = (
             "".join(line[1:] for line in edit.splitlines(True) if line[0] in kept)
             for kept in (" -", " +")
@@ -36,10 +34,18 @@ def fork(tmp_path_factory):
     return folder
 
 
-def typed(fork, start, *more):
+@pytest.fixture(scope="module")
+def fork(tmp_path_factory):
+    return edited_copy(tmp_path_factory.mktemp("fork"), PAGE)
+
+
+def typed(fork, start, *more, page=PAGE):
     """The page's command that starts so."""
-    [[script, *flags]] = (line.split() for line in re.findall(rf"^python ({start}.*)", PAGE, re.M))
-    subprocess.run([sys.executable, fork / script, *flags, *map(str, more)], check=True)
+    [[script, *flags]] = (line.split() for line in re.findall(rf"^python ({start}.*)", page, re.M))
+    subprocess.run(
+        [sys.executable, fork / script, *merged(script.removesuffix(".py"), [*flags, *more])],
+        check=True,
+    )
 
 
 def test_a_new_loss(fork, photos, tiny_dino):
@@ -82,3 +88,13 @@ def test_a_new_dataset(fork, photos, tiny_dino):
     typed(fork, "train.py --data", *QUICK.split(), "--backbone", tiny_dino)
     typed(fork, "evaluate.py", "--size", 224, "--no-second-look", "--out", "scores")
     assert json.loads(Path("scores/metrics.json").read_text())["all"]["iou"] > 0.3
+
+
+def test_the_tutorials_second_token(tmp_path_factory, photos, tiny_dino, capfd):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    fork = edited_copy(tmp_path_factory.mktemp("tutorial"), page)
+    tiny = "--condition-block 1 --encoder-blocks 2 --size 56 --steps 1 --batch 1 --val-count 1"
+    flags = *tiny.split(), "--data", photos, "--backbone", tiny_dino
+    run("train", "--preset", "nano", *flags)
+    typed(fork, "train.py --preset nano --stage 2 --checkpoint", *flags, page=page)
+    assert "lacks: background_projector.weight" in capfd.readouterr().out
