@@ -109,12 +109,12 @@ class Matcher:
     def picture(self, photo: np.ndarray) -> Picture:
         """A photo as the network takes it. For the cue, its light is evened out first."""
         size = self.model.cfg.size
-        if isinstance(self.model, CuedCCMP) and not self.model.cfg.letterbox:
+        if self.model.cfg.letterbox:
+            image = image_tensor(letterbox(photo, size), self.runtime.device)
+            return Picture(photo, self.model.view(image))
+        if isinstance(self.model, CuedCCMP):
             photo = np.array(balance(Image.fromarray(photo)))
-        if not self.model.cfg.letterbox:
-            return self.resized(photo, size)
-        image = image_tensor(letterbox(photo, size), self.runtime.device)
-        return Picture(photo, self.model.view(image))
+        return self.resized(photo, size)
 
     def resized(self, photo: np.ndarray, size: int) -> Picture:
         """With as many patches as a square of this side would have, in the photo's own shape."""
