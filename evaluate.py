@@ -253,7 +253,8 @@ def evaluate(flags: EvaluateFlags, split: Split, typed: Overrides, runtime: Runt
     if methods == ["ccmp"]:
         asked = photos_to_score(typed, split)
         finder = load_matcher(cfg, runtime, typed, as_published=split.is_benchmark)
-        check_outlines(typed, finder.cfg.refine)
+        cfg = finder.cfg  # with the defaults that follow the model
+        check_outlines(typed, cfg.refine)
     else:
         asked = videos_to_score(typed, split, methods)
         finder = load_tracker(methods[0], typed, runtime)

@@ -330,6 +330,7 @@ def main() -> None:
         task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
         if method == "ccmp":
             matcher = load_matcher(cfg, runtime, typed)
+            cfg = matcher.cfg  # with the defaults that follow the model
             print(f"method: {matcher}")
             if cfg.ttt:
                 print(describe_ttt(matcher, {task}))
