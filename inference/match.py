@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.flags import flag
 from common.light import balance
-from common.masks import letterbox, tidy, unletterbox
+from common.masks import jaccard, letterbox, tidy, unletterbox
 from common.pixels import coverage, image_tensor, mask_tensor
 from common.runtime import Runtime
 from inference.sharpen import Region, sharpen
@@ -181,6 +181,19 @@ class Matcher:
                 mask = Region(logits).mask(shape)
             matches.append(Match(mask, torch.tensor(visibility).sigmoid().item()))
         return matches
+
+    def log_odds(
+        self,
+        source: Picture,
+        mask: np.ndarray,
+        target: Picture,
+        candidate: np.ndarray,
+        ttt: TTTConfig | None,
+    ) -> float:
+        """That a mask in the target, which a tracker has drawn, is of the source's object."""
+        [match] = self.find(source, [mask], target, ttt, candidate.shape[:2], rough=True)
+        agreement = min(1, 2 * jaccard(match.mask, candidate))  # a rough mask is seldom exact
+        return torch.tensor(match.confidence * agreement).logit(eps=0.01).item()
 
     @torch.no_grad()
     def __call__(

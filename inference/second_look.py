@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.masks import box_of, tidy
-from common.pixels import coverage
+from common.pixels import coverage, mask_tensor
 from common.runtime import Runtime
 from inference.candidates import FAINT, Candidate, all_candidates, outline_all, search_box
 from inference.judge import Evidence, Judge, choose, nested, score, shared_pixels
@@ -199,6 +199,18 @@ class SecondLookMatcher(Matcher):
             matches[q] = Match(tidy(best.mask(shape)), choice.confidence, runner_up)
         return self.without_overlap(matches, apart)
 
+    def log_odds(
+        self,
+        source: Picture,
+        mask: np.ndarray,
+        target: Picture,
+        candidate: np.ndarray,
+        ttt: TTTConfig | None,
+    ) -> float:
+        given = Candidate(Region(mask_tensor(candidate)[0, 0] - 0.5), candidate, proposers={0})
+        search = self.search(source, [mask], target, ttt, rough=True, given=[given])
+        return score(self.judge.close, search.evidence[0, 0])
+
     def adapting(
         self, source: Picture, mask: np.ndarray, target: Picture, ttt: TTTConfig | None
     ) -> AbstractContextManager[object]:
@@ -234,8 +246,12 @@ class SecondLookMatcher(Matcher):
         target: Picture,
         ttt: TTTConfig | None = None,
         rough: bool = False,
+        given: list[Candidate] | None = None,
     ) -> Search:
-        """Steps 1 to 3. The queries share their candidates: one may have found another's object."""
+        """Steps 1 to 3. The queries share their candidates: one may have found another's object.
+
+        given: candidates to take in place of step 2's.
+        """
         fine = target if rough else self.finer(target)
         queries = [self.close_up(source.photo, mask)[0] for mask in masks]
         answers = []
@@ -248,7 +264,7 @@ class SecondLookMatcher(Matcher):
         outliner = None
         if self.sam and not rough:
             outliner = Outliner(self.sam, target.photo, search_box(heats.amax(1)))
-        found = all_candidates(heats, outliner, fine.view.image.shape[2:])
+        found = given or all_candidates(heats, outliner, fine.view.image.shape[2:])
 
         close_ups = [self.close_up(target.photo, candidate.mask) for candidate in found]
         covers = [coverage(candidate.mask, cell_grid(fine))[0, 0] for candidate in found]
