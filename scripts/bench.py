@@ -4,7 +4,7 @@ crossview bench                          every row at the papers' sizes, with ra
 crossview bench --only ttt --size 128    smaller, for a CPU
 
 A baseline is that procedure written plainly: eager, one pair at a time, everything recomputed. A
-row fails if the two results disagree. bench_ccmp.py and bench_xtrack.py hold the rows.
+row fails if the two results disagree. The bench_*.py files hold the rows.
 """
 
 from common.errors import run_script
@@ -12,9 +12,10 @@ from common.files import write_json
 from common.flags import override, parse
 from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, start
-from scripts.bench_ccmp import infer_row, loader_row, train_row, ttt_row
+from scripts.bench_ccmp import infer_row, train_row, ttt_row
+from scripts.bench_loader import loader_row
 from scripts.bench_xtrack import curate_row, xtrack_row, xtrack_train_row
-from scripts.stopwatch import BenchFlags, clean_slate, compare
+from scripts.stopwatch import BenchFlags, clean_slate, compare, describe
 
 ROWS = {
     "ttt": ttt_row,
@@ -39,8 +40,7 @@ def main() -> None:
         for name in flags.only or ROWS:
             clean_slate()
             results[name] = compare(name, ROWS[name](flags, runtime), flags.repeats, runtime)
-            figures = (f"{key} {value:.3g}" for key, value in results[name].items() if value)
-            print(f"{name}: {', '.join(figures)}", flush=True)
+            print(describe(name, results[name]), flush=True)
             if name == "loader" and "train" in results:  # both rows handle --batch pairs
                 cores = results[name]["ours_s"] / results["train"]["ours_s"]
                 results[name]["cores_to_feed_the_device"] = cores

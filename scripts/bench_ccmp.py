@@ -3,36 +3,22 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
-from common.files import cached
-from common.masks import nearest
 from common.runtime import Batch, Runtime
-from data import PairConfig, Pairs
-from formats import rle
-from formats.annotations import Take
-from formats.egoexo import ExtractedFrames
-from formats.record import Scene, Track
-from formats.video import write_video
 from losses import LossConfig, cycle_loss
 from model import CCMP, ModelConfig
 from pretrained.convnext import ConvNeXt, ConvNeXtConfig
 from pretrained.vit import ViT, ViTConfig
-from render.dataset import make_world
 from scripts.stopwatch import BenchFlags, Row
 from train import CCMPObjective, TrainConfig, accumulate
 from training.loader import pairs_at_once
 from training.optimizers import OptimizerConfig, make_optimizers
 from training.state import TrainingState
 from ttt import TTT_BY_TASK, TTTConfig, predict_with_ttt
-
-CAMERAS = {"aria01": ("ego", 1408, 1408), "cam01": ("exo", 2160, 3840)}
 
 
 def paper_model(flags: BenchFlags, runtime: Runtime) -> CCMP:
@@ -135,36 +121,3 @@ def train_row(flags: BenchFlags, runtime: Runtime) -> Row:
     ours = partial(update, flags.micro_batch or pairs_at_once(runtime), flags.recompute)
     ours()  # makes Adam's moments. Memory grows again in the next update, which is the warm-up
     return Row(baseline=partial(update, micro_batch=2, recompute=False), ours=ours)
-
-
-def loader_row(flags: BenchFlags, runtime: Runtime) -> Row:
-    """Training pairs from videos of Ego-Exo4D's sizes, on one core, after the first epoch.
-
-    The baseline seeks and decodes each frame that it draws.
-    """
-    shot = make_world(0, 0).shoot(0)  # each view's photo and object ids
-    labelled = np.arange(15, 120, 30)  # each halfway between two keyframes
-
-    def film(folder: Path) -> None:
-        for camera, (view, height, width) in CAMERAS.items():
-            still = np.array(Image.fromarray(shot[view][0]).resize((width, height)))
-            with write_video(folder / f"{camera}.mp4", 30, keyframe_every=30) as append:
-                for frame in range(120):
-                    append(np.roll(still, 3 * frame, axis=1))
-
-    def track(view: str, height: int, width: int) -> Track:
-        code = rle.encode(nearest(shot[view][1] > 0, height, width))
-        return Track(labelled, labelled, lambda frame: rle.decode(code))
-
-    tracks = {camera: track(*view_and_size) for camera, view_and_size in CAMERAS.items()}
-    take = Take("", "", {"things": tracks})
-    folder = cached("bench/4k", film)
-    stored = {camera: ExtractedFrames(folder / f"{camera}.mp4", take, camera) for camera in CAMERAS}
-
-    def draw(views: dict) -> Tensor:
-        pairs = Pairs([[Scene("", views, take.tracks)]], PairConfig(), flags.size or 512, seed=0)
-        return torch.stack([pairs[i]["target"] for i in range(flags.batch)]).float()
-
-    seeking = {camera: frames.decode for camera, frames in stored.items()}
-    jpeg_loss = 0.03
-    return Row(baseline=partial(draw, seeking), ours=partial(draw, stored), tolerance=jpeg_loss)

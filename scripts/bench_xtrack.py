@@ -99,6 +99,7 @@ def xtrack_row(flags: BenchFlags, runtime: Runtime) -> Row:
         ours=partial(predict, default),
         scale_up=scale_up,
         judge=judge,
+        note="the samplers differ; that ours is as accurate is shown on the small model only",
     )
 
 

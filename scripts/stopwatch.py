@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from common.flags import flag
 from common.runtime import Runtime
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
+Work = Callable[[], Tensor]
 RowName = Literal["ttt", "infer", "train", "xtrack", "xtrack-train", "curate", "loader"]
 
 
@@ -36,17 +38,20 @@ class BenchFlags:
     )
     recompute: bool = flag(False, "activation checkpointing on our side of `train`")
     compile: bool = flag(False, "torch.compile the blocks on our side")
-    repeats: int = flag(3, "timed runs after one to warm up; the fastest counts", least=1)
+    repeats: int = flag(3, "timed runs of each side, in turn; the fastest counts", least=1)
 
 
 class Row(NamedTuple):
-    baseline: Callable[[], Tensor]
-    ours: Callable[[], Tensor]
+    baseline: Work
+    ours: Work
     tolerance: float | None = None  # of the relative difference (default: by the precision)
     # For a baseline that would take hours: from its seconds and ours, those of the whole job.
     scale_up: Callable[[float, float], float] | None = None
     # Where the two are not meant to be equal: figures that show ours to be as good.
     judge: Callable[[], dict[str, float]] | None = None
+    # The baseline and ours again, from a cold start to where training can make its first update.
+    first_update: tuple[Work, Work] | None = None
+    note: str = ""  # printed with the figures: what they do not show
 
 
 def clean_slate() -> None:
@@ -75,31 +80,43 @@ def peak_gigabytes(runtime: Runtime) -> float | None:
     return kilobytes / 1e6
 
 
-class Measurement(NamedTuple):
-    result: Tensor
-    seconds: float  # of the fastest run, after one to warm up
-    gigabytes: float | None  # at the peak
+class Side:
+    """One way to the result. Its first run is not timed: it warms up, and gives the peak memory."""
 
+    def __init__(self, work: Work, runtime: Runtime) -> None:
+        self.work = work
+        reset_peak_memory(runtime)
+        self.result = work().cpu()
+        self.gigabytes = peak_gigabytes(runtime)
+        self.runs: list[float] = []  # the seconds of each
 
-def measure(work: Callable[[], Tensor], repeats: int, runtime: Runtime) -> Measurement:
-    seconds = []
-    reset_peak_memory(runtime)
-    for _ in range(1 + repeats):
+    def run(self) -> None:
         began = time.perf_counter()
-        result = work().cpu()  # waits for the device
-        seconds.append(time.perf_counter() - began)
-    return Measurement(result, min(seconds[1:]), peak_gigabytes(runtime))
+        self.result = self.work().cpu()  # waits for the device
+        self.runs.append(time.perf_counter() - began)
+
+    @property
+    def seconds(self) -> float:
+        return min(self.runs)
+
+
+def take_turns(sides: list[Side], repeats: int) -> None:
+    """So that a slow spell of the machine falls on all sides alike."""
+    for _ in range(repeats):
+        for side in sides:
+            side.run()
 
 
 def matrix_rate(runtime: Runtime) -> float:
     """FLOPs a second in one large product: as fast as this device gets."""
     side = 8192 if runtime.device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=runtime.device, dtype=runtime.dtype)
-    product = measure(lambda: (matrix @ matrix)[0], 10, runtime)
+    product = Side(lambda: (matrix @ matrix)[0], runtime)
+    take_turns([product], 10)
     return 2 * side**3 / product.seconds
 
 
-def count_flops(work: Callable[[], Tensor]) -> int:
+def count_flops(work: Work) -> int:
     def attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
         return flop_counter.sdpa_flop_count(q, k, v)
 
@@ -128,25 +145,54 @@ def agreement(
     return {"difference": difference}
 
 
-def compare(name: str, row: Row, repeats: int, runtime: Runtime) -> dict[str, Any]:
-    ours = measure(row.ours, repeats, runtime)
+def eagerly(work: Work) -> Tensor:
     with torch.compiler.set_stance("force_eager"):
-        flops = count_flops(row.ours)
-        figures: dict[str, Any] = {
-            "ours_s": ours.seconds,
-            "ours_gb": ours.gigabytes,
-            "ours_tflop": flops / 1e12,
-            "share_of_matrix_rate": flops / ours.seconds / matrix_rate(runtime),
-        }
-        try:
-            baseline = measure(row.baseline, repeats, runtime)
-        except torch.OutOfMemoryError:
-            return figures | {"baseline_s": None, "ratio": None, "baseline_out_of_memory": True}
-    baseline_seconds = baseline.seconds
+        return work()
+
+
+def compare(name: str, row: Row, repeats: int, runtime: Runtime) -> dict[str, Any]:
+    ours = Side(row.ours, runtime)
+    flops = count_flops(partial(eagerly, row.ours))
+    try:
+        baseline = Side(partial(eagerly, row.baseline), runtime)
+        take_turns([baseline, ours], repeats)
+    except torch.OutOfMemoryError:
+        baseline = None
+    if baseline is None:  # outside the handler, whose traceback holds the baseline's tensors
+        take_turns([ours], repeats)
+    figures: dict[str, Any] = {
+        "ours_s": ours.seconds,
+        "ours_runs_s": ours.runs,
+        "ours_gb": ours.gigabytes,
+        "ours_tflop": flops / 1e12,
+        "share_of_matrix_rate": flops / ours.seconds / matrix_rate(runtime),
+    }
+    if baseline is None:
+        return figures | {"baseline_s": None, "ratio": None, "baseline_out_of_memory": True}
+
+    figures["baseline_s"] = baseline.seconds
     if row.scale_up:
-        baseline_seconds = row.scale_up(baseline.seconds, ours.seconds)
+        figures["baseline_s"] = row.scale_up(baseline.seconds, ours.seconds)
         figures["baseline_scaled_up"] = True
-    figures["baseline_s"] = baseline_seconds
+    figures["baseline_runs_s"] = baseline.runs
     figures["baseline_gb"] = baseline.gigabytes
-    figures["ratio"] = baseline_seconds / ours.seconds
+    figures["ratio"] = figures["baseline_s"] / ours.seconds
+    if row.first_update:
+        starts = [Side(work, runtime) for work in row.first_update]
+        take_turns(starts, repeats)
+        figures["baseline_first_update_s"] = starts[0].seconds
+        figures["ours_first_update_s"] = starts[1].seconds
+    if row.note:
+        figures["note"] = row.note
     return figures | agreement(name, row, ours.result, baseline.result, runtime)
+
+
+def describe(name: str, figures: dict[str, Any]) -> str:
+    """A row as it is printed. Each run's seconds are only in bench.json."""
+    numbers = [
+        f"{key} {value:.3g}"
+        for key, value in figures.items()
+        if value and isinstance(value, int | float)
+    ]
+    note = f"\n  {figures['note']}" if "note" in figures else ""
+    return f"{name}: {', '.join(numbers)}{note}"

@@ -19,13 +19,13 @@ from pretrained.convnext import ConvNeXtConfig
 from pretrained.vae import VAEConfig
 from pretrained.vit import ViTConfig
 from scripts import bench
-from scripts.stopwatch import Row, agreement, clean_slate, measure
+from scripts.stopwatch import Row, Side, agreement, clean_slate, compare
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the peak is read from /proc")
 def test_an_earlier_row_does_not_count_towards_the_peak():
     def peak():
-        return measure(lambda: torch.ones(1), 1, Runtime()).gigabytes
+        return Side(lambda: torch.ones(1), Runtime()).gigabytes
 
     clean_slate()
     alone = peak()
@@ -46,12 +46,25 @@ def test_a_row_fails_if_its_sides_disagree():
         agreement("row", row, ours, 1.01 * ours, Runtime())
 
 
+def test_the_sides_take_turns(monkeypatch):
+    monkeypatch.setattr("scripts.stopwatch.matrix_rate", lambda runtime: 1e9)
+    calls = []
+
+    def work(side):
+        calls.append(side)
+        return torch.ones(1)
+
+    figures = compare("row", Row(partial(work, "baseline"), partial(work, "ours")), 3, Runtime())
+    assert calls[-6:] == ["baseline", "ours"] * 3
+    assert len(figures["ours_runs_s"]) == len(figures["baseline_runs_s"]) == 3
+
+
 @pytest.mark.parametrize("name", bench.ROWS)
 def test_every_row_runs_and_its_two_sides_agree(name, monkeypatch):
     for where, tiny in {
         "bench_ccmp.ViTConfig": partial(ViTConfig, width=32, depth=3, heads=2, mlp=32),
         "bench_ccmp.ConvNeXtConfig": partial(ConvNeXtConfig, (8, 8, 8), (1, 1, 1)),
-        "bench_ccmp.CAMERAS": {"aria01": ("ego", 96, 96), "cam01": ("exo", 90, 160)},
+        "bench_loader.CAMERAS": {"aria01": ("ego", 96, 96), "cam01": ("exo", 90, 160)},
         "bench_xtrack.DiTConfig": partial(DiTConfig, 24, 2, 2, 16, text=8, waves=8),
         "bench_xtrack.VAEConfig": partial(VAEConfig, (4, 4, 4, 4), 1),
         "bench_xtrack.PAPER_SAMPLER": SamplerConfig(2, 1.5),
@@ -64,3 +77,5 @@ def test_every_row_runs_and_its_two_sides_agree(name, monkeypatch):
     figures = read_json(Path("out/bench.json"))[name]
     assert figures.get("difference", 0) < 0.03 and figures.get("ours_small_jf", 1) > 0.4
     assert "ratio" in figures
+    assert ("baseline_first_update_s" in figures) == (name == "loader")
+    assert ("small model only" in figures.get("note", "")) == (name == "xtrack")
