@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pretrained.attention import attention
+from pretrained.linear import Linear, linear
 
 Rope = tuple[Tensor, Tensor] | None  # cos and sin, each (patches, head width / 2)
 
@@ -54,14 +55,14 @@ class Block(nn.Module):
         self.heads = cfg.heads
         self.gated = cfg.gated
         self.norm1 = nn.LayerNorm(cfg.width, cfg.eps)
-        self.qkv = nn.Linear(cfg.width, 3 * cfg.width)
+        self.qkv = Linear(cfg.width, 3 * cfg.width)
         # Zero where the pretrained model has no bias, so that training does not grow one.
         self.register_buffer("bias_mask", torch.ones(3 * cfg.width))
-        self.proj = nn.Linear(cfg.width, cfg.width)
+        self.proj = Linear(cfg.width, cfg.width)
         self.scale1 = nn.Parameter(torch.ones(cfg.width))
         self.norm2 = nn.LayerNorm(cfg.width, cfg.eps)
-        self.fc1 = nn.Linear(cfg.width, cfg.mlp * (2 if cfg.gated else 1))
-        self.fc2 = nn.Linear(cfg.mlp, cfg.width)
+        self.fc1 = Linear(cfg.width, cfg.mlp * (2 if cfg.gated else 1))
+        self.fc2 = Linear(cfg.mlp, cfg.width)
         self.scale2 = nn.Parameter(torch.ones(cfg.width))
 
     def apply_rope(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,7 @@ class Block(nn.Module):
         return rotate(q, cos, sin), rotate(k, cos, sin)
 
     def self_attention(self, x: Tensor, rope: Rope) -> Tensor:
-        qkv = F.linear(x, self.qkv.weight, self.qkv.bias * self.bias_mask)  # (B, N, 3D)
+        qkv = linear(x, self.qkv.weight, self.qkv.bias * self.bias_mask)  # (B, N, 3D)
         qkv = qkv.unflatten(-1, (3, self.heads, -1))  # (B, N, 3, heads, d)
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # (B, heads, N, d) each
         q, k = self.apply_rope(q, k, rope)
@@ -87,8 +88,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rope: Rope) -> Tensor:
         """x: (B, N, D). The scales are LayerScale's."""
-        x = x + self.scale1 * self.self_attention(self.norm1(x), rope)
-        return x + self.scale2 * self.mlp(self.norm2(x))
+        x = x.addcmul(self.scale1, self.self_attention(self.norm1(x), rope))  # x + scale * ...
+        return x.addcmul(self.scale2, self.mlp(self.norm2(x)))
 
 
 class Embedding(nn.Module):

@@ -75,7 +75,7 @@ def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
 
 def infer_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """Four objects in one frame."""
-    model = paper_model(flags, runtime)
+    model = paper_model(flags, runtime).requires_grad_(False)  # as inference/start.py loads it
     source, queries, target = random_inputs(1, 4, flags.size or 512, runtime)
 
     @torch.no_grad()

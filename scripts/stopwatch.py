@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import platform
 import re
 import time
@@ -18,6 +19,7 @@ from torch.utils import flop_counter
 from common.errors import UserError
 from common.flags import flag
 from common.runtime import Runtime
+from pretrained.linear import CAN_PACK
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
 Work = Callable[[], Tensor]
@@ -123,10 +125,15 @@ def count_flops(work: Work) -> int:
     def backward(grad: Any, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
         return flop_counter.sdpa_backward_flop_count(grad, q, k, v)
 
-    uncounted = {  # PyTorch's counter knows only the GPU's attention kernels
+    def packed_product(x: Any, weight: Any, *_: Any, **__: Any) -> int:
+        return 2 * math.prod(x) * weight[0]
+
+    uncounted: dict[Any, Callable[..., int]] = {  # PyTorch's counter lacks these kernels of the CPU
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
+    if CAN_PACK:
+        uncounted[torch.ops.mkldnn._linear_pointwise] = packed_product
     with flop_counter.FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         work()
     return counter.get_total_flops()
