@@ -89,7 +89,7 @@ class Matcher:
             on_gpu = runtime.device.type == "cuda"
             runtime = replace(runtime, dtype=torch.float16 if on_gpu else torch.float32)
         self.runtime = runtime
-        self.sam = load_image_sam(cfg.sam, runtime.device) if cfg.refine else None
+        self.sam = load_image_sam(cfg.sam, runtime.device, runtime.dtype) if cfg.refine else None
 
     def steps(self) -> list[str]:
         """The names of what `find` does."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -27,6 +28,33 @@ def sam_attention(
     return attention(query, key, value).transpose(1, 2).contiguous(), None
 
 
+def hiera_attention(layer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    """Of SAM 2's encoder, on windows (B, h, w, D). transformers' makes a second attention matrix,
+    which it never reads."""
+    q, k, v = layer.qkv(hidden_states).chunk(3, dim=-1)  # (B, h, w, D) each
+    if layer.query_stride:  # between two stages
+        q = F.max_pool2d(q.permute(0, 3, 1, 2), layer.query_stride).permute(0, 2, 3, 1)
+    by_head = [x.flatten(1, 2).unflatten(2, (layer.num_attention_heads, -1)) for x in (q, k, v)]
+    attended = attention(*(x.transpose(1, 2) for x in by_head))  # (B, heads, h * w, d)
+    return layer.proj(attended.transpose(1, 2).reshape(q.shape))
+
+
+def spare_work(encoder: Any) -> None:
+    """The results stay the same. Position embeddings are made once for each size and device."""
+    hiera = encoder.backbone
+    for block in hiera.blocks:
+        block.attn.forward = partial(hiera_attention, block.attn)
+    sines = encoder.neck.position_encoding
+    sines.forward = lru_cache(maxsize=12)(sines.forward)  # four levels of three sizes
+    interpolated = hiera._get_pos_embed
+
+    @lru_cache(maxsize=3)
+    def positions(grid: tuple[int, int], _: torch.device) -> Tensor:
+        return interpolated(grid).contiguous()
+
+    hiera._get_pos_embed = lambda grid: positions(grid, hiera.pos_embed.device)
+
+
 def feature_sizes(size: int) -> list[list[int]]:
     return [[size // n] * 2 for n in (4, 8, 16)]
 
@@ -44,10 +72,14 @@ def quietly(logging: Any) -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
-def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
-    """kind: Sam2Model or Sam2VideoModel. Both load from the same files."""
-    if size % 256:
-        raise UserError(f"SAM 2 cannot work at {size} pixels; give --size a multiple of 256")
+def load_sam(name: str, kind: str, size: int = SIZE, dtype: torch.dtype = torch.float32) -> Any:
+    """kind: Sam2Model or Sam2VideoModel. Both load from the same files.
+
+    size: the encoder's windows fit multiples of 224 exactly, and pad any other.
+    dtype: of the weights. Give autocast's own, and nothing is cast at each call.
+    """
+    if size % 32:
+        raise UserError(f"SAM 2 cannot work at {size} pixels; give --size a multiple of 32")
     folder = locate(name)
     settings = read_json(folder / "config.json")
     if settings.get("model_type") not in ("sam2", "sam2_video"):
@@ -66,12 +98,17 @@ def load_sam(name: str, kind: str, size: int = SIZE) -> Any:
     # Building the network draws weights, which are then replaced.
     with quietly(transformers.logging), torch.random.fork_rng(devices=[]):
         model, report = network.from_pretrained(
-            folder, config=config, output_loading_info=True, attn_implementation="crossview"
+            folder,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            attn_implementation="crossview",
         )
     if report["missing_keys"]:
         raise UserError(
             f"{name} is of another architecture: {min(report['missing_keys'])} is missing"
         )
+    spare_work(model.vision_encoder)
     return model.eval().requires_grad_(False)
 
 
@@ -82,8 +119,8 @@ def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tens
 
 
 class Sam:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.model = load_sam(name, "Sam2Model").to(device)
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.model = load_sam(name, "Sam2Model", dtype=dtype).to(device)
         self.device = device
 
     def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
@@ -115,5 +152,5 @@ class Sam:
 
 
 @lru_cache(maxsize=1)  # a user's box and the sharpening share one
-def load_image_sam(name: str, device: torch.device) -> Sam:
-    return Sam(name, device)
+def load_image_sam(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Sam:
+    return Sam(name, device, dtype)
