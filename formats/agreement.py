@@ -9,6 +9,7 @@ from common.errors import UserError
 from formats.frames import Frames, Stills, ticks
 from formats.images import object_ids
 from formats.numbering import on_one_count
+from formats.objects import ANY_ID, LARGEST_ID, NAMES_FILE, Names, as_id, find_object
 from formats.paint import DARK, ONLY_VOID, Mask
 
 SLACK = 0.75  # of a frame's interval: cameras need not fire together, but none may drop a frame
@@ -62,6 +63,7 @@ class SceneIds:
 
     def __init__(self) -> None:
         self.objects: dict[int, Path] = {}  # each of these keeps the first file that showed it
+        self.labels: dict[str, Path] = {}  # LabelMe's
         self.kinds: dict[str, Path] = {}
         self.paints: dict[tuple[float, ...], Path] = {}
         self.palettes: dict[tuple[int, ...], Path] = {}
@@ -84,7 +86,25 @@ class SceneIds:
             self.outlined = path
         return found
 
-    def check(self) -> None:
+    def add_labels(self, path: Path, labels: list[str]) -> None:
+        for label in labels:
+            self.labels.setdefault(label, path)
+
+    def check_names(self, named: Names) -> None:
+        """Nothing says whether a mask's bare id and a new name are one object or two."""
+        bare = [i for i in self.objects if i not in named and i <= LARGEST_ID]
+        colours = [i for i in self.objects if i > LARGEST_ID and not find_object(named, i)]
+        new = [x for x in self.labels if not as_id(x, ANY_ID) and not find_object(named, x)]
+        if new and (bare or colours):
+            object_id = [*bare, *colours][0]
+            raise UserError(
+                f"{self.labels[new[0]]} marks {new[0]!r}, which may or may not be id {object_id} "
+                f"of {self.objects[object_id]}; label its shapes with ids, or name the masks' ids "
+                f'in the scene\'s {NAMES_FILE}, as in {{"1": "mug"}}'
+            )
+
+    def check(self, names: Names) -> None:
+        """names: of all the objects that the masks could mean."""
         if self.void and not self.objects:
             raise UserError(f"mask {self.void} {ONLY_VOID}")
         if 255 in self.objects and min(self.objects) < DARK and "ids" in self.kinds:
@@ -92,7 +112,7 @@ class SceneIds:
                 f"{self.objects[255]} uses white beside small ids, as an object or as void; "
                 f"{SAVE_AS_IDS}"
             )
-        if "one object" in self.kinds and self.objects.keys() != {1}:
+        if "one object" in self.kinds and names.keys() != {1}:
             raise UserError(
                 f"{self.kinds['one object']} uses white or soft edges, which do not say which of "
                 f"the scene's objects it marks; {SAVE_AS_IDS}"

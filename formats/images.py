@@ -14,8 +14,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from common.errors import Unreadable, UserError
 from common.files import atomic
 from formats.display import tone_map
+from formats.labelme import Drawing, is_json, read_labelme
+from formats.objects import ANY_ID, find_object, list_objects, number_objects
 from formats.paint import (
     ID_PALETTE,
+    MAX_PIXELS,
     ONLY_VOID,
     Mask,
     UnclearMask,
@@ -24,7 +27,6 @@ from formats.paint import (
     from_paint,
 )
 
-MAX_PIXELS = 120_000_000
 ImageLike = str | Path | Image.Image | np.ndarray
 
 
@@ -230,30 +232,52 @@ def object_ids(ids: np.ndarray) -> list[int]:
     return [i for i in np.union1d(pixels[:1], run_starts).tolist() if i]
 
 
-def read_query(
-    source: ImageLike, photo: np.ndarray, chosen: int | None = None, chooser: str = ""
-) -> np.ndarray:
-    """The mask of one object in `photo`. chooser: the flag that gives `chosen`, if there is one."""
-    mask = read_mask(source)
-    ids = mask.ids
+def as_drawing(ids: np.ndarray) -> Drawing:
+    return Drawing(ids, {str(i): i for i in object_ids(ids)})
+
+
+def read_drawing(path: Path) -> Drawing:
+    """A mask or a LabelMe file that has been checked already."""
+    return read_labelme(path) if is_json(path) else as_drawing(read_ids(path))
+
+
+def read_prompt(source: ImageLike, photo: np.ndarray) -> Drawing:
+    """A mask or a LabelMe file that marks something in `photo`."""
     name = name_of(source)
-    check_mask_size(ids, photo, name, "the photo")
-    found = object_ids(ids)
-    names = ", ".join(map(str, found[:12]))
-    if len(found) > 12:
-        names += ", ..."
-    if not found and mask.has_void:
-        raise UserError(f"mask {name} {ONLY_VOID}")
-    if not found:
-        raise UserError(f"mask {name} is empty; paint the object white on black")
-    if chosen is None and len(found) > 1:
-        advice = f"choose with {chooser}" if chooser else f"an array such as `ids == {found[0]}`"
+    if isinstance(source, str | Path) and is_json(Path(source)):
+        drawing = read_labelme(Path(source))
+        if_empty = "has no shapes; draw one on the object"
+    else:
+        mask = read_mask(source)
+        drawing = as_drawing(mask.ids)
+        if_empty = ONLY_VOID if mask.has_void else "is empty; paint the object white on black"
+    check_mask_size(drawing.ids, photo, name, "the photo")
+    if not drawing.labels:
+        raise UserError(f"mask {name} {if_empty}")
+    return drawing
+
+
+def read_query(
+    source: ImageLike, photo: np.ndarray, chosen: int | str | None = None, chooser: str = ""
+) -> np.ndarray:
+    """The mask of one object in `photo`.
+
+    chosen: its id or its name. chooser: the flag that gives `chosen`, if there is one.
+    """
+    drawing = read_prompt(source, photo)
+    name = name_of(source)
+    names = number_objects(drawing.labels, {}, name, ANY_ID)
+    listed = list_objects(names)
+    if chosen is None and len(names) > 1:
+        advice = f"choose with {chooser}" if chooser else f"an array such as `ids == {min(names)}`"
         raise UserError(
-            f"mask {name} holds several objects (ids {names}); give a mask of one, or {advice}"
+            f"mask {name} holds several objects (ids {listed}); give a mask of one, or {advice}"
         )
-    if chosen is not None and chosen not in found:
-        raise UserError(f"mask {name} has no object {chosen}; its ids are {names}")
-    return ids == (chosen or found[0])
+    object_id = min(names) if chosen is None else find_object(names, chosen)
+    if object_id is None:
+        raise UserError(f"mask {name} has no object {chosen}; its ids are {listed}")
+    drawing.require_outline(names[object_id], name)
+    return drawing.outline(names[object_id])
 
 
 def size_text(array: np.ndarray) -> str:

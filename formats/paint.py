@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageFilter
 
+MAX_PIXELS = 120_000_000
 VOID = 255  # in DAVIS and VOC palettes: an outline that belongs to no object
 DARK = 64  # a grey below this is too dark to be paint, so it is a number
 WHITE = (1.0, 1.0, 1.0)
