@@ -12,7 +12,7 @@ import torch
 import transformers
 from conftest import ROOT, merged, randomised, run
 
-from common.masks import bounding_box
+from common.masks import box_of
 from formats.images import object_ids, read_ids
 
 PAGE = (ROOT / "docs/forks.md").read_text()
@@ -77,14 +77,11 @@ def test_a_new_dataset(fork, photos, tiny_dino):
     for photo in photos.glob("scene-0-000[01]/views/*.jpg"):
         (scene := Path("POLYGONS", photo.parts[-3])).mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, scene)
-        ids, shapes = read_ids(photo.parents[1] / f"masks/{photo.stem}.png"), []
+        ids, lines = read_ids(photo.parents[1] / f"masks/{photo.stem}.png"), []
         for i in object_ids(ids)[:3]:
-            x0, y0, x1, y1 = bounding_box(ids == i)
-            shapes.append(
-                {"label": f"pièce {i}", "points": [[x0, y0], [x1, y0], [x1, y1], [x0, y1]]}
-            )
-        view = {"imagePath": photo.name, "imageHeight": len(ids), "imageWidth": ids.shape[1]}
-        (scene / f"{photo.stem}.json").write_text(json.dumps(view | {"shapes": shapes}))
+            x0, y0, x1, y1 = box_of(ids == i).ravel()
+            lines.append(f"{i} {x0} {y0} {x1} {y0} {x1} {y1} {x0} {y1}\n")
+        (scene / f"{photo.stem}.txt").write_text("".join(lines))
     typed(fork, "train.py --data", *QUICK.split(), "--backbone", tiny_dino)
     typed(fork, "evaluate.py", "--size", 224, "--no-second-look", "--out", "scores")
     assert json.loads(Path("scores/metrics.json").read_text())["all"]["iou"] > 0.3
