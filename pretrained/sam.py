@@ -134,10 +134,12 @@ class Sam:
         box: np.ndarray | None = None,
         points: np.ndarray | None = None,
         several: bool = True,
+        labels: np.ndarray | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Candidate masks as logits (K, size / 4, size / 4), and SAM's guess at each one's IoU.
 
         box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
+        labels: (n,), 1 for a point on the object, the default, and 0 for one off it.
         """
         self.model.prompt_encoder.image_embedding_size = embedding[-1].shape[2:]
         prompts = {}
@@ -145,7 +147,8 @@ class Sam:
             prompts["input_boxes"] = torch.tensor(box * SIZE).float().view(1, 1, 4)
         if points is not None:
             prompts["input_points"] = torch.tensor(points * SIZE).float().view(1, 1, -1, 2)
-            prompts["input_labels"] = torch.ones(1, 1, len(points), dtype=torch.int)
+            labels = np.ones(len(points)) if labels is None else labels
+            prompts["input_labels"] = torch.tensor(labels).int().view(1, 1, -1)
         prompts = {key: value.to(self.device) for key, value in prompts.items()}
         out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
         return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()
