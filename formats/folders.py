@@ -124,7 +124,7 @@ def find_views(folder: Path, unread: list[Path]) -> tuple[dict[str, Path], dict[
     paths = {view_name(path): path for path in by_name(view_folder, is_view, others).values()}
     views = {name: open_frames(path) for name, path in paths.items()}
     check_in_step({paths[name]: view for name, view in views.items()})
-    beside = set()
+    beside: set[Path] = set()
     for view in views.values():
         if isinstance(view, Stills):
             others += view.unread
