@@ -73,7 +73,7 @@ def adapted(
             return model.decode(backbone.run(x, pair.target.grid, tuned), given)
 
         for _ in range(cfg.ttt_steps):
-            with torch.enable_grad():  # inference runs under no_grad
+            with torch.enable_grad(), runtime.casting_once():  # inference runs under no_grad
                 logits = predict().logits  # (1, 1, H, W), in the target
                 loss = cycle_loss(model, pair, query, logits, cfg.cycle_dice)  # CCMP Eq. 4
                 loss = scaler.scale(loss)

@@ -53,6 +53,17 @@ class Runtime:
         # Cached casts of the weights would go stale when test-time training updates them.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
+    @contextmanager
+    def casting_once(self) -> Iterator[None]:
+        """Under autocast, the passes in this block share one rounded copy of each weight."""
+        was_enabled = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(True)
+        try:
+            yield
+        finally:
+            torch.set_autocast_cache_enabled(was_enabled)
+            torch.clear_autocast_cache()
+
     def print0(self, text: str) -> None:
         if self.is_main:
             print(text, flush=True)
@@ -138,7 +149,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-        libc.mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """x W^T + b, by the fastest route that the device has.
 
 In bfloat16 on a CPU, each call rounds the weight and then packs it, which is to rearrange it for
-the matrix kernel. For one picture that is a quarter of the time, so a frozen weight is packed once.
+the matrix kernel. For one picture that is a fifth of the time, so a frozen weight is packed once.
 """
 
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
@@ -54,14 +55,23 @@ class FrozenProduct(torch.autograd.Function):
         return multiply(gradients[0], ctx.packed.backward, None), None, None
 
 
+def forget_updated(optimizer: Optimizer, *_: object) -> None:
+    """A fused optimiser changes its weights without counting."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            PACKED.pop(weight, None)
+
+
+register_optimizer_step_post_hook(forget_updated)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """As F.linear."""
-    if not (CAN_PACK and x.is_cpu) or torch.compiler.is_compiling() or weight.is_inference():
+    if not (CAN_PACK and x.is_cpu) or torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
-    if weight.requires_grad or bias.requires_grad:
-        PACKED.pop(weight, None)  # a fused optimiser changes a weight without counting
-        return F.linear(x, weight, bias)
-    if not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") != torch.bfloat16:
+    in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    learns = weight.requires_grad or bias.requires_grad
+    if not in_bf16 or learns or weight.is_inference():  # the last kind does not count its changes
         return F.linear(x, weight, bias)
 
     if weight not in PACKED or not PACKED[weight].is_of(weight):

@@ -19,7 +19,7 @@ from torch.utils import flop_counter
 from common.errors import UserError
 from common.flags import flag
 from common.runtime import Runtime
-from pretrained.linear import CAN_PACK
+from pretrained.linear import CAN_PACK, PACKED
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
 Work = Callable[[], Tensor]
@@ -60,11 +60,13 @@ def clean_slate() -> None:
     """Give back what earlier rows held, or it would count towards the next one's peak."""
     torch.compiler.reset()
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reset_peak_memory(runtime: Runtime) -> None:
+    """What the other side has packed or freed should not count."""
+    PACKED.clear()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
     if runtime.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     elif CLEAR_REFS.exists():
@@ -159,14 +161,12 @@ def eagerly(work: Work) -> Tensor:
 
 def compare(name: str, row: Row, repeats: int, runtime: Runtime) -> dict[str, Any]:
     ours = Side(row.ours, runtime)
-    flops = count_flops(partial(eagerly, row.ours))
     try:
         baseline = Side(partial(eagerly, row.baseline), runtime)
-        take_turns([baseline, ours], repeats)
     except torch.OutOfMemoryError:
         baseline = None
-    if baseline is None:  # outside the handler, whose traceback holds the baseline's tensors
-        take_turns([ours], repeats)
+    flops = count_flops(partial(eagerly, row.ours))  # which also packs our weights again
+    take_turns([baseline, ours] if baseline else [ours], repeats)
     figures: dict[str, Any] = {
         "ours_s": ours.seconds,
         "ours_runs_s": ours.runs,
