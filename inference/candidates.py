@@ -84,7 +84,6 @@ def outlines(heats: Tensor, outliner: Outliner | None) -> Iterator[Region]:
 class Candidate(NamedTuple):
     region: Region
     mask: np.ndarray  # the same, at the size at which the target was searched
-    proposers: set[int]  # the queries that led to it
 
 
 def all_candidates(
@@ -92,12 +91,9 @@ def all_candidates(
 ) -> list[Candidate]:
     """Those of several queries, each outline once. heats: (Q, 2, h, w)."""
     found: list[Candidate] = []
-    for q, own in enumerate(heats):
+    for own in heats:
         for region in outlines(own, outliner):
             mask = region.mask(shape)
-            same = next((known for known in found if jaccard(mask, known.mask) > 0.8), None)
-            if same:
-                same.proposers.add(q)
-            elif mask.any():
-                found.append(Candidate(region, mask, {q}))
+            if mask.any() and all(jaccard(mask, known.mask) <= 0.8 for known in found):
+                found.append(Candidate(region, mask))
     return found

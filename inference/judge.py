@@ -41,6 +41,11 @@ def score(weights: Weights, evidence: Evidence) -> float:
     return sum(weight * terms[name] for name, weight in weights.items())
 
 
+def partial_score(weights: Weights, evidence: Evidence) -> float:
+    """From only some kinds of evidence. It ranks candidates of which the same kinds are known."""
+    return sum(weights[name] * value for name, value in evidence.items())
+
+
 def shared_pixels(masks: list[np.ndarray]) -> Tensor:
     """(n, n): how many pixels each two masks share. The diagonal has their areas."""
     shared = torch.zeros(len(masks), len(masks), dtype=torch.float64)

@@ -1,7 +1,7 @@
 """From two photos and a query to a mask. predict.py and evaluate.py both take this path."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from common.light import balance
 from common.masks import jaccard, letterbox, tidy, unletterbox
 from common.pixels import coverage, image_tensor, mask_tensor
 from common.runtime import Runtime
-from inference.sharpen import Region, sharpen
+from inference.sharpen import Outliner, Region, sharpen
 from model import CCMP, View
 from pretrained.sam import load_image_sam
 from small.ccmp import CuedCCMP
@@ -61,7 +61,10 @@ class Guess(NamedTuple):
 class Picture:
     photo: np.ndarray  # (H, W, 3) uint8
     view: View  # keeps the network's features, for every query from or into this photo
-    finer: "Picture | None" = None  # the same at a larger size, once the second look has made it
+    # What the second look has made of it, and may need again:
+    finer: "Picture | None" = None  # the same at a larger size
+    crops: dict[bytes, "Picture"] = field(default_factory=dict)  # the latest few, by their boxes
+    outliner: Outliner | None = None
 
 
 class Matcher:

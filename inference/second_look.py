@@ -3,14 +3,14 @@
 1. The query is asked again, from a crop, of the target at a larger size: small objects need both.
 2. candidates.py cuts the two answers into separate things.
 3. Each thing gets a crop of its own. It is compared with the query's, and asked back of the source,
-   where a look-alike leads to itself and not to the query.
+   where a look-alike leads to itself and not to the query. The cheapest evidence comes first, and
+   a thing that falls far behind the best is dropped.
 4. judge.py turns that evidence into chances, and each query takes its likeliest thing.
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +19,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.masks import box_of, tidy
-from common.pixels import coverage, mask_tensor
+from common.pixels import coverage
 from common.runtime import Runtime
-from inference.candidates import FAINT, Candidate, all_candidates, outline_all, search_box
-from inference.judge import Evidence, Judge, choose, nested, score, shared_pixels
+from inference.candidates import Candidate, all_candidates, outline_all, search_box
+from inference.judge import (
+    Evidence,
+    Judge,
+    Weights,
+    choose,
+    nested,
+    partial_score,
+    score,
+    shared_pixels,
+)
 from inference.match import Guess, Match, MatchConfig, Matcher, Picture
-from inference.sharpen import Outliner, Region, cut, redraw, relative, soft_iou, surroundings
+from inference.sharpen import (
+    Outliner,
+    Region,
+    cut,
+    outlined_part,
+    redraw,
+    relative,
+    soft_iou,
+    surroundings,
+)
 from model import CCMP
 from small.ccmp import CuedCCMP
 from small.colour import object_colours
@@ -33,8 +51,12 @@ from ttt import TTTConfig, adapted
 CLOSE_SIZE = 224  # pixels, for a crop
 FINEST = 672  # pixels, for a target that has so many
 CELLS = 4  # along each side of a patch, in the maps of logits
-BORROWED = 6  # other queries' candidates that a query may look at
+CROPS_KEPT = 32  # of each picture
+SHORTLIST = 10  # candidates that a query may look at closely
+BEHIND = 2.5  # a candidate is dropped once its score so far is this much below the best one's
 SMALL = 0.3  # of the part of the target that was searched: a smaller object is drawn again
+FEW_CELLS = 16  # across an outline of SAM's. More are enough, if it saw every pixel of the photo
+LEAST_LOG_ODDS = -10.0  # for an empty mask
 SURE = 2.0  # a score beyond which a rough answer needs no second look
 
 
@@ -67,21 +89,21 @@ class Thing:
         return object_colours(self.picture.photo, self.mask).float()
 
 
-def resemblance(query: Thing, candidate: Thing) -> Evidence:
-    def nearest_patches(a: Tensor, b: Tensor) -> float:
-        """The mean cosine from each patch to the nearest of the other thing, both ways."""
-        cosines = (a @ b.T).float()
-        return float(cosines.amax(0).mean() + cosines.amax(1).mean()) / 2 if cosines.numel() else 0
-
-    a = query.patches
-    b = candidate.patches
+def by_colours(query: Thing, candidate: Thing) -> Evidence:
     overlap = (query.colours * candidate.colours).sqrt().sum(1)  # Bhattacharyya's, from 0 to 1
     colours, relit_colours = (-(1.02 - overlap).log()).tolist()
+    return {"colours": colours, "relit colours": relit_colours}
+
+
+def by_patches(query: Thing, candidate: Thing) -> Evidence:
+    def nearest(cosines: Tensor) -> float:
+        """The mean cosine from each patch to the nearest of the other thing, both ways."""
+        return float(cosines.amax(0).mean() + cosines.amax(1).mean()) / 2 if cosines.numel() else 0
+
+    cosines = (query.patches @ candidate.patches.T).float()
     return {
-        "patches": nearest_patches(a[query.inside], b[candidate.inside]),
-        "surroundings": nearest_patches(a[~query.inside], b[~candidate.inside]),
-        "colours": colours,
-        "relit colours": relit_colours,
+        "patches": nearest(cosines[query.inside][:, candidate.inside]),
+        "surroundings": nearest(cosines[~query.inside][:, ~candidate.inside]),
     }
 
 
@@ -103,33 +125,35 @@ def mean_under(logits: Tensor, cover: Tensor) -> float:
     return bounded((logits * cover).sum() / cover.sum())
 
 
-def both_ways(heats: Tensor, cover: Tensor, way_back: Tensor, home: Tensor) -> Evidence:
-    """How the query's two answers light up a candidate, and where the candidate's own leads.
+def by_answers(heats: Tensor, cover: Tensor) -> Evidence:
+    """How the query's two answers (2, h, w) light up a candidate, given its cover (h, w)."""
+    first, finer = heats
+    return {"first answer": mean_under(first, cover), "finer answer": mean_under(finer, cover)}
 
-    heats: (2, h, w), and cover: the candidate's, in the target.
-    way_back: logits, and home: the query's cover, in the source.
-    """
+
+def by_way_back(way_back: Tensor, home: Tensor) -> Evidence:
+    """Where a candidate leads. way_back: its logits, and home: the query's cover, in the source."""
     near_home = F.max_pool2d(home[None], 7, 1, 3)[0] > 0
     return {
-        "first answer": mean_under(heats[0], cover),
-        "finer answer": mean_under(heats[1], cover),
         "way back": mean_under(way_back, home),
         "way elsewhere": bounded(way_back.masked_fill(near_home, -math.inf).max()),
     }
 
 
-def shortlist(q: int, found: list[Candidate], ways: list[Evidence]) -> list[int]:
-    """The candidates that query q looks at closely: its own, and the warmest few of the others'."""
-    warmth = [max(way["first answer"], way["finer answer"], way["way back"]) for way in ways]
-    own = [c for c, candidate in enumerate(found) if q in candidate.proposers]
-    others = [c for c in range(len(found)) if c not in own and warmth[c] > FAINT]
-    return own + sorted(others, key=lambda c: -warmth[c])[:BORROWED]
+def shortlist(
+    weights: Weights, evidence: dict[int, Evidence], behind: float
+) -> dict[int, Evidence]:
+    """The candidates that still have a chance, by the evidence gathered so far."""
+    so_far = {c: partial_score(weights, known) for c, known in evidence.items()}
+    ranked = sorted(so_far, key=lambda c: -so_far[c])[:SHORTLIST]
+    return {c: evidence[c] for c in ranked if so_far[ranked[0]] - so_far[c] < behind}
 
 
 def glance(source: Picture, asked: np.ndarray, target: Picture, first: Guess) -> Evidence:
     """What can be said of the first answer with no further pass of the network."""
     found = (relative(first.logits) > 0.5).numpy()
-    evidence = resemblance(Thing(source, asked), Thing(target, found))
+    things = Thing(source, asked), Thing(target, found)
+    evidence = by_patches(*things) | by_colours(*things)
     return evidence | {"visibility": bounded(first.visibility)}
 
 
@@ -174,14 +198,16 @@ class SecondLookMatcher(Matcher):
             rest = iter(self(source, marked, target, ttt, shape, rough))
             return [next(rest) if mask.any() else nothing(shape) for mask in masks]
 
+        firsts = None
         if rough and len(masks) == 1:
-            [first] = self.answer(source, masks, target, ttt)
+            firsts = self.answer(source, masks, target, ttt)
+            [first] = firsts
             log_odds = score(self.judge.glance, glance(source, masks[0], target, first))
             if abs(log_odds) > SURE:
                 mask = outline_all(first.logits, None).mask(shape)
                 return [Match(mask, 1 / (1 + math.exp(-log_odds)))]
 
-        search = self.search(source, masks, target, ttt, rough)
+        search = self.search(source, masks, target, ttt, rough, BEHIND, firsts)
         # A user may ask for a thing and for a part of it.
         apart = ~nested(shared_pixels(masks))  # (Q, Q)
         scores = torch.full((len(masks), len(search.candidates)), -math.inf)  # (Q, C)
@@ -199,6 +225,7 @@ class SecondLookMatcher(Matcher):
             matches[q] = Match(tidy(best.mask(shape)), choice.confidence, runner_up)
         return self.without_overlap(matches, apart)
 
+    @torch.no_grad()
     def log_odds(
         self,
         source: Picture,
@@ -207,19 +234,15 @@ class SecondLookMatcher(Matcher):
         candidate: np.ndarray,
         ttt: TTTConfig | None,
     ) -> float:
-        given = Candidate(Region(mask_tensor(candidate)[0, 0] - 0.5), candidate, proposers={0})
-        search = self.search(source, [mask], target, ttt, rough=True, given=[given])
+        if not (mask.any() and candidate.any()):
+            return LEAST_LOG_ODDS
+        with self.runtime.autocast():
+            [first] = self.answer(source, [mask], target, ttt)
+            # The judge makes little of the finer answer, so the first stands in for it.
+            heats = on_cells(first.logits, target).expand(1, 2, -1, -1)
+            given = Candidate(Region(first.logits), candidate)  # only its mask is read
+            search = self.examine(source, [mask], target, heats, [given], math.inf)
         return score(self.judge.close, search.evidence[0, 0])
-
-    def adapting(
-        self, source: Picture, mask: np.ndarray, target: Picture, ttt: TTTConfig | None
-    ) -> AbstractContextManager[object]:
-        """With test-time training, the weights are adapted to this query inside the block."""
-        if not ttt:
-            return nullcontext()
-        pair = self.model.pair_of(source.view, target.view)
-        query = self.query(mask, source.view).to(self.runtime.device)
-        return adapted(self.model, pair, query, ttt, self.runtime)
 
     def finer(self, picture: Picture) -> Picture:
         """The picture with more of its photo's pixels, if it has more."""
@@ -230,14 +253,51 @@ class SecondLookMatcher(Matcher):
         picture.finer = picture.finer or self.resized(picture.photo, int(most))
         return picture.finer
 
-    def close_up(self, photo: np.ndarray, mask: np.ndarray) -> tuple[Thing, np.ndarray]:
+    def close_up(self, picture: Picture, mask: np.ndarray) -> tuple[Thing, np.ndarray]:
         """With the crop's box."""
-        pixels, crop = surroundings(photo, box_of(mask))
-        return Thing(self.resized(pixels, CLOSE_SIZE), cut(mask, crop)), crop
+        pixels, crop = surroundings(picture.photo, box_of(mask))
+        close = picture.crops.pop(crop.tobytes(), None) or self.resized(pixels, CLOSE_SIZE)
+        picture.crops[crop.tobytes()] = close
+        if len(picture.crops) > CROPS_KEPT:
+            del picture.crops[next(iter(picture.crops))]
+        return Thing(close, cut(mask, crop)), crop
+
+    def outliner(self, target: Picture, box: np.ndarray) -> Outliner:
+        """Searches from several sources often cover the same part of a target: all of it."""
+        assert self.sam
+        crop = outlined_part(target.photo, box)
+        if not target.outliner or not np.array_equal(crop, target.outliner.crop):
+            target.outliner = Outliner(self.sam, target.photo, crop)
+        return target.outliner
 
     def ask(self, thing: Thing, picture: Picture) -> Tensor:
         """Logits for the thing in another picture, at that picture's size."""
         return self.answer(thing.picture, [thing.mask], picture)[0].logits
+
+    def both_answers(
+        self,
+        source: Picture,
+        masks: list[np.ndarray],
+        target: Picture,
+        fine: Picture,
+        ttt: TTTConfig | None,
+        firsts: list[Guess] | None,
+    ) -> Tensor:
+        """Step 1: the first answer and the finer one for each query, as logits (Q, 2, h, w)."""
+        queries = [self.close_up(source, mask)[0] for mask in masks]
+        answers = []
+        if ttt:  # every candidate comes from these two, so both are the adapted weights'
+            pair = self.model.pair_of(source.view, target.view)
+            for mask, query in zip(masks, queries, strict=True):
+                asked = self.query(mask, source.view).to(self.runtime.device)
+                with adapted(self.model, pair, asked, ttt, self.runtime) as prediction:
+                    answers.append([prediction.logits[0, 0].cpu(), self.ask(query, fine)])
+        else:
+            firsts = firsts or self.answer(source, masks, target)
+            for first, query in zip(firsts, queries, strict=True):
+                answers.append([first.logits, self.ask(query, fine)])
+        cells = [on_cells(logits, fine) for both in answers for logits in both]
+        return torch.stack(cells).unflatten(0, (-1, 2))
 
     def search(
         self,
@@ -246,44 +306,57 @@ class SecondLookMatcher(Matcher):
         target: Picture,
         ttt: TTTConfig | None = None,
         rough: bool = False,
-        given: list[Candidate] | None = None,
+        behind: float = math.inf,
+        firsts: list[Guess] | None = None,
     ) -> Search:
         """Steps 1 to 3. The queries share their candidates: one may have found another's object.
 
-        given: candidates to take in place of step 2's.
+        behind: as BEHIND. By default the hopeless candidates stay, for a judge to learn from.
+        firsts: the network's own answers, if they are known.
         """
         fine = target if rough else self.finer(target)
-        queries = [self.close_up(source.photo, mask)[0] for mask in masks]
-        answers = []
-        for mask, query in zip(masks, queries, strict=True):
-            with self.adapting(source, mask, target, ttt):  # every candidate comes from these two
-                both = self.ask(Thing(source, mask), target), self.ask(query, fine)
-            answers.append(torch.stack([on_cells(logits, fine) for logits in both]))
-        heats = torch.stack(answers)  # (Q, 2, h, w)
-
+        heats = self.both_answers(source, masks, target, fine, ttt, firsts)  # (Q, 2, h, w)
         outliner = None
         if self.sam and not rough:
-            outliner = Outliner(self.sam, target.photo, search_box(heats.amax(1)))
-        found = given or all_candidates(heats, outliner, fine.view.image.shape[2:])
+            outliner = self.outliner(target, search_box(heats.amax(1)))
+        found = all_candidates(heats, outliner, fine.view.image.shape[2:])
+        return self.examine(source, masks, target, heats, found, behind)
 
-        close_ups = [self.close_up(target.photo, candidate.mask) for candidate in found]
-        covers = [coverage(candidate.mask, cell_grid(fine))[0, 0] for candidate in found]
-        ways_back = [on_cells(self.ask(thing, source), source) for thing, _ in close_ups]
+    def examine(
+        self,
+        source: Picture,
+        masks: list[np.ndarray],
+        target: Picture,
+        heats: Tensor,
+        found: list[Candidate],
+        behind: float,
+    ) -> Search:
+        """Step 3. A crop costs next to nothing until its features are read."""
+        close_ups = [self.close_up(target, candidate.mask) for candidate in found]
+        covers = [coverage(candidate.mask, heats.shape[2:])[0, 0] for candidate in found]
+
+        @cache
+        def way_back(c: int) -> Tensor:
+            return on_cells(self.ask(close_ups[c][0], source), source)
 
         search = Search(found, {}, {})
-        for q, query in enumerate(queries):
-            home = coverage(masks[q], cell_grid(source))[0, 0]
-            ways = [
-                both_ways(heats[q], cover, way_back, home)
-                for cover, way_back in zip(covers, ways_back, strict=True)
-            ]
-            for c in shortlist(q, found, ways):
+        for q, mask in enumerate(masks):
+            query, _ = self.close_up(source, mask)
+            evidence = {}
+            for c, (thing, _) in enumerate(close_ups):
+                evidence[c] = by_answers(heats[q], covers[c]) | by_colours(query, thing)
+
+            evidence = shortlist(self.judge.close, evidence, behind)
+            for c in evidence:
                 thing, crop = close_ups[c]
                 close = self.ask(query, thing.picture)
                 agreement = soft_iou(coverage(thing.mask, close.shape), close.sigmoid())
                 search.close_answers[q, c] = Region(close, crop)
-                search.evidence[q, c] = ways[c] | resemblance(query, thing)
-                search.evidence[q, c]["close answer"] = float(agreement)
+                evidence[c] |= by_patches(query, thing) | {"close answer": float(agreement)}
+
+            home = coverage(mask, cell_grid(source))[0, 0]
+            for c in shortlist(self.judge.close, evidence, behind):
+                search.evidence[q, c] = evidence[c] | by_way_back(way_back(c), home)
         return search
 
     def final_region(self, search: Search, q: int, c: int, target: Picture, rough: bool) -> Region:
@@ -296,7 +369,9 @@ class SecondLookMatcher(Matcher):
         if side > SMALL * searched:
             return region
         if self.sam and not rough:
-            return redraw(self.sam, target.photo, mask)
+            drawn = len(region.logits)  # cells across the crop, of 4 pixels of SAM's input each
+            is_coarse = searched > 4 * drawn or side / searched * drawn < FEW_CELLS
+            return redraw(self.sam, target.photo, mask) if is_coarse else region
         if self.ttt:  # the close answer is not the adapted weights'
             return region
         close = search.close_answers[q, c]

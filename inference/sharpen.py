@@ -14,9 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from common.masks import box_of
-from pretrained.sam import SIZE, Sam
+from pretrained.sam import Sam
 
 SMALLEST_CROP = 96  # pixels
+WINDOW = 224  # pixels; SAM 2 pads an input that is no multiple of this
 WHOLE = np.array([[0, 0], [1, 1]])
 
 
@@ -99,13 +100,25 @@ def soft_iou(masks: Tensor, belief: Tensor) -> Tensor:
     return shared / (masks.sum((-2, -1)) + belief.sum((-2, -1)) - shared + 1e-6)
 
 
-class Outliner:
-    """SAM 2's view of the part of a photo round `box`. Any number of outlines can share it."""
+def input_size(side: int) -> int:
+    """SAM 2's, for a crop of this many pixels. Its cost grows faster than its area."""
+    if side <= WINDOW:
+        return 2 * WINDOW
+    return 3 * WINDOW if side <= 3 * WINDOW else 4 * WINDOW
 
-    def __init__(self, sam: Sam, photo: np.ndarray, box: np.ndarray, size: int = 2 * SIZE) -> None:
-        pixels, self.crop = surroundings(photo, box, context=1.4)
-        if max(pixels.shape) <= SIZE / 4:  # SAM's masks have a quarter of its input's side
-            size = SIZE
+
+def outlined_part(photo: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """The crop in which SAM 2 outlines what lies in a box."""
+    return surroundings(photo, box, context=1.4)[1]
+
+
+class Outliner:
+    """SAM 2's view of a crop of a photo. Any number of outlines can share it."""
+
+    def __init__(self, sam: Sam, photo: np.ndarray, crop: np.ndarray, size: int = 0) -> None:
+        pixels = cut(photo, crop)
+        size = size or input_size(max(pixels.shape))
+        self.crop = crop
         self.sam = sam
         self.embedding = sam.embed(pixels, size)
         self.side = size // 4
@@ -139,14 +152,15 @@ def sharpen(sam: Sam, photo: np.ndarray, logits: Tensor) -> Region:
     """SAM's outline of a rough answer (h, w)."""
     belief = relative(logits)
     box = likely_box(belief)
-    return Outliner(sam, photo, box).outlines([belief], box, brightest(belief))[0]
+    outliner = Outliner(sam, photo, outlined_part(photo, box))
+    return outliner.outlines([belief], box, brightest(belief))[0]
 
 
 def redraw(sam: Sam, photo: np.ndarray, mask: np.ndarray) -> Region:
     """An outline that SAM drew from afar, drawn again from close by."""
     belief = torch.from_numpy(mask).float()
     box = box_of(mask)
-    outliner = Outliner(sam, photo, box, SIZE)
+    outliner = Outliner(sam, photo, outlined_part(photo, box), 2 * WINDOW)
     logits, crop = outliner.outlines([belief], box, brightest(belief))[0]
     vote = 3 * (outliner.seen(belief) - 0.5)  # the first outline decides where SAM is now unsure
     return Region(logits.clamp(-6, 6) + vote, crop)

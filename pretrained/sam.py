@@ -9,13 +9,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.errors import UserError
 from common.files import read_json
 from common.pixels import image_tensor
 from pretrained.attention import attention
 from pretrained.dino import normalise
+from pretrained.linear import Linear
 from pretrained.weights import locate, read_safetensors
 
 SIZE = 512  # SAM 2 was trained at 1024, and tracks nearly as well at a fifth of the cost
@@ -39,12 +40,22 @@ def hiera_attention(layer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
     return layer.proj(attended.transpose(1, 2).reshape(q.shape))
 
 
-def spare_work(encoder: Any) -> None:
+def channels_last(_: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
+    """The decoder reads these two maps as rows of tokens, and would copy them at every layer."""
+    for name in ("image_embeddings", "image_positional_embeddings"):
+        inputs[name] = inputs[name].contiguous(memory_format=torch.channels_last)
+
+
+def spare_work(model: Any) -> None:
     """The results stay the same. Position embeddings are made once for each size and device."""
-    hiera = encoder.backbone
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.__class__ = Linear
+    model.mask_decoder.transformer.register_forward_pre_hook(channels_last, with_kwargs=True)
+    hiera = model.vision_encoder.backbone
     for block in hiera.blocks:
         block.attn.forward = partial(hiera_attention, block.attn)
-    sines = encoder.neck.position_encoding
+    sines = model.vision_encoder.neck.position_encoding
     sines.forward = lru_cache(maxsize=12)(sines.forward)  # four levels of three sizes
     interpolated = hiera._get_pos_embed
 
@@ -108,7 +119,7 @@ def load_sam(name: str, kind: str, size: int = SIZE, dtype: torch.dtype = torch.
         raise UserError(
             f"{name} is of another architecture: {min(report['missing_keys'])} is missing"
         )
-    spare_work(model.vision_encoder)
+    spare_work(model)
     return model.eval().requires_grad_(False)
 
 

@@ -59,16 +59,38 @@ class Appearance:
         return torch.cat(self.units, dim=-1) / 2**0.5
 
     @cached_property
+    def centred(self) -> Tensor:
+        """X of the regression, (B, N, 2D)."""
+        return self.joint - self.joint.mean(1, keepdim=True)
+
+    @cached_property
     def ridge_factor(self) -> Tensor:
-        """L of the regression's normal equations, L L^T = X^T X + lambda I, with X centred."""
-        x = self.joint - self.joint.mean(1, keepdim=True)
-        penalty = RIDGE * torch.eye(x.shape[2], device=x.device)
-        return torch.linalg.cholesky_ex(x.mT @ x + penalty).L
+        """L, with L L^T = X^T X + lambda I, or X X^T + lambda I if that is the smaller."""
+        x = self.centred
+        gram = x @ x.mT if x.shape[1] < x.shape[2] else x.mT @ x
+        penalty = RIDGE * torch.eye(gram.shape[1], device=x.device)
+        return torch.linalg.cholesky_ex(gram + penalty).L
+
+    def regress(self, y: Tensor) -> Tensor:
+        """The weights (B, 2D, 1) of a ridge regression from the patches to y, (B, N, 1)."""
+        x = self.centred
+        factor = self.ridge_factor
+
+        def solve(b: Tensor) -> Tensor:
+            half = torch.linalg.solve_triangular(factor, b, upper=False)
+            return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+
+        return x.mT @ solve(y) if x.shape[1] < x.shape[2] else solve(x.mT @ y)
 
     @cached_property
     def colour_bins(self) -> Tensor:
         """(B, cells of the picture, 196)."""
         return colour_bins(shrink(self.image, self.cell_grid).flatten(2))
+
+    @cached_property
+    def histogram(self) -> Tensor:
+        """(B, 1, 196)."""
+        return self.colour_bins.mean(1, keepdim=True)
 
 
 class Affinity:
@@ -110,9 +132,7 @@ def feature_cue(affinity: Affinity, query: Tensor) -> Tensor:
     pulled = [weights @ q for weights in affinity.pull]
     pushed = [torch.log1p(weights @ q) for weights in affinity.push]
     # A ridge regression from the source's patches to the query, applied to the target's.
-    factor = source.ridge_factor
-    half = torch.linalg.solve_triangular(factor, source.joint.mT @ (q - area), upper=False)
-    w = torch.linalg.solve_triangular(factor.mT, half, upper=True)  # (B, 2D, 1)
+    w = source.regress(q - area)  # (B, 2D, 1)
     ridge = target.joint @ w - source.joint.mean(1, keepdim=True) @ w + area
 
     channels = [
@@ -139,9 +159,7 @@ def colour_odds(source: Appearance, target: Appearance, query: Tensor) -> Tensor
     """How much more common each target cell's colour is on the object than in both pictures."""
     weight = shrink(query, source.cell_grid).flatten(2)  # (B, 1, the source's cells)
     on_object = weight @ source.colour_bins / (weight.sum(2, keepdim=True) + 1e-6)  # (B, 1, 196)
-    in_source = source.colour_bins.mean(1, keepdim=True)
-    in_target = target.colour_bins.mean(1, keepdim=True)
-    at_large = (in_source + in_target) / 2
+    at_large = (source.histogram + target.histogram) / 2
     odds = ((on_object + 1e-3) / (at_large + 1e-3)).log() / 3
     return (odds @ target.colour_bins.mT).unflatten(2, target.cell_grid)
 

@@ -38,7 +38,6 @@ def test_candidates_are_the_whole_answer_and_each_of_its_pieces(seed):
     found = all_candidates(heat.expand(2, 2, -1, -1), None, heat.shape)  # two queries alike
     expected = [heat.numpy() > 0, *blocks[::-1]] if blocks[1:] else blocks
     assert np.array_equal([candidate.mask for candidate in found], expected)
-    assert all(candidate.proposers == {0, 1} for candidate in found)
 
 
 @pytest.mark.parametrize("rough", [False, True])

@@ -1,19 +1,22 @@
+import numpy as np
 import pytest
 import torch
 
 from common.errors import UserError
 from inference.match import MatchConfig
-from pretrained.sam import load_sam
+from pretrained.sam import Sam, load_sam
 
 
 @torch.no_grad()
-def test_the_encoder_gives_what_transformers_own_does_at_each_size(monkeypatch):
-    ours = load_sam(MatchConfig.sam, "Sam2Model", 96).vision_encoder
-    monkeypatch.setattr("pretrained.sam.spare_work", lambda encoder: None)
-    theirs = load_sam(MatchConfig.sam, "Sam2Model", 96).vision_encoder
-    for size in (96, 160, 96):
-        image = torch.randn(1, 3, size, size)
-        torch.testing.assert_close(dict(ours(image)), dict(theirs(image)), atol=1e-4, rtol=1e-4)
+def test_sam_gives_what_transformers_own_does_at_each_size(monkeypatch):
+    ours = Sam(MatchConfig.sam, torch.device("cpu"))
+    monkeypatch.setattr("pretrained.sam.spare_work", lambda model: None)
+    theirs = Sam(MatchConfig.sam, torch.device("cpu"))
+    box = np.array([[0.2, 0.3], [0.6, 0.9]])
+    for seed, size in enumerate((96, 160, 96)):
+        photo = np.random.default_rng(seed).integers(0, 255, (12, 16, 3), np.uint8)
+        masks = [sam.propose(sam.embed(photo, size), box) for sam in (ours, theirs)]
+        torch.testing.assert_close(*masks, atol=1e-3, rtol=1e-3)
 
 
 def test_a_size_that_the_encoder_cannot_halve_five_times_is_refused():
