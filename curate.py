@@ -40,9 +40,10 @@ from formats.footage import Masklet
 from formats.labels import KeptMasks, Label, Line, TrackJournal, Verdict, track_path
 from formats.record import Scene, Track, is_ego
 from formats.splits import describe, read_videos, recognise
+from inference.follow import SamFootage
 from pretrained.dino import DINOV3_VIT
 from pretrained.features import FeatureExtractor
-from pretrained.sam_video import READ_BACK, SamFootage, VideoSam
+from pretrained.sam_video import VideoSam
 from scoring.curation_report import earlier_failures, report
 from scoring.plan import check_curation_flags, check_split_flags, earlier_flags, places
 from scoring.sharing import share_out
@@ -54,8 +55,9 @@ class CurateConfig:
     """Curation's networks (XTrack Sec. 5)"""
 
     sam: str = flag("facebook/sam2.1-hiera-large", "SAM 2, by hub name or path")
-    size: int = flag(1024, "SAM 2's input size; a multiple of 256", least=256, most=2048)
+    size: int = flag(1024, "SAM 2's input size; a multiple of 32", least=256, most=2048)
     memories: int = flag(7, "frames that SAM 2 remembers", least=2, most=7)
+    quick: bool = flag(False, "spare SAM 2 work, by windows and optical flow; not in the paper")
     vggt: str = flag("facebook/VGGT-1B", "non-commercial weights; 'none' uses --dino in its place")
     vggt_layer: int = flag(-1, "whose features to compare; the paper omits it", least=-24, most=23)
     dino: str = flag(DINOV3_VIT, "the ViT of the semantic check")
@@ -123,9 +125,8 @@ def propagate(footage: SamFootage, anchor: Anchor | None, frames: range, order: 
     """One pass of SAM 2, which visits `frames` in `order`. Without an anchor it is empty."""
     masklet = Masklet(footage, frames)
     if anchor:
-        masks = footage.follow(anchor.frame, anchor.mask, order)
-        for frame, mask in zip(order, masks, strict=False):
-            masklet[frame] = mask
+        for frame, seen in footage.follow(anchor.frame, anchor.mask, order):
+            masklet.put(frame, seen)
     return masklet
 
 
@@ -303,7 +304,7 @@ class Propagator:
         self.cfg = cfg
         self.checks = checks
         self.runtime = runtime
-        self.sam = VideoSam(cfg.sam, runtime.device, cfg.memories, cfg.size)
+        self.sam = VideoSam(cfg.sam, runtime, cfg.memories)
         vggt = cfg.vggt if checks.geometric and cfg.vggt != "none" else None
         self.features = FeatureExtractor(cfg.dino, vggt, cfg.vggt_layer, runtime.device)
 
@@ -317,10 +318,8 @@ class Propagator:
     ) -> Iterator[tuple[Chunk, list[Masklet], list[Evidence]]]:
         """Each chunk of one camera, with its two passes and the evidence on each frame."""
         read = scene.views[camera]
-        longest = max((len(chunk.frames) for chunk in chunks), default=0)
         no_times = np.zeros(0)  # the cameras are in step, so frames need no clock
-        cached_frames = 2 * longest + READ_BACK  # so that the two passes share SAM 2's features
-        footage = SamFootage(camera, read, no_times, self.sam, kept=cached_frames)
+        footage = SamFootage(camera, read, no_times, self.sam, self.cfg.size, self.cfg.quick)
 
         @lru_cache(maxsize=32)  # one run of VGGT serves both candidates and every object
         def both_views(frame: int, exo_camera: str) -> list[Tensor]:
@@ -487,7 +486,7 @@ def main() -> None:
     split = read_videos(flags.data, flags.split or ("train", "val"), flags.splits)
     check_split_flags(given, split)
     check_curation_flags(given, vars(cfg) | vars(checks))
-    if not count_chunks(split.scenes, cfg.longest):
+    if not count_chunks(split.scenes, cfg.longest) and not labels.are_dense(split):
         why = next(iter(split.skipped.values()), f"label two frames 2 to {cfg.longest} apart")
         raise UserError(f"{flags.data} has no frames between anchors to fill in; {why}")
     dropped = labels.named_tracks(split, flags.drop)

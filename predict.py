@@ -1,17 +1,19 @@
-"""Mark an object in one photo or video; get its mask in another.
+"""Mark an object in one photo or video; get its mask in the others.
 
 python predict.py                                              a rendered pair
 python predict.py --method xtrack                              two rendered videos
 python predict.py --source a.jpg --mask a.png --target b.jpg   or --box X0,Y0,X1,Y1 or --point X,Y
-python predict.py --source a.mp4 --point 410,260 --frame 30 --target b.mp4
+python predict.py --source a.mp4 --target b.mp4                click on the object in a window
+python predict.py --data SCENES --out LABELS                   every object in every camera
 
 Photos give mask.png, overlay.png and result.json. Videos and frame folders give a mask a frame in
-source/ and target/, overlay.mp4 and result.json.
+source/ and target/, overlay.mp4 and result.json. Scenes give masks in the layout that they came in;
+where one is wrong, add a mask or a line of not-here.csv, and run the same command again.
 
 The defaults add to the papers: for photos, a second look and SAM 2's outlines; for videos, `joint`,
-which is CCMP and SAM 2 checking each other. Both are in inference/.
+in which SAM 2 follows what CCMP finds. Both are in inference/.
 
-In Python: load().find(source, mask, target), with `load` from this file.
+In Python: load().find(source, mask, target) or load().track(views, masks), with this file's `load`.
 """
 
 from common.startup import before_imports
@@ -20,16 +22,12 @@ if __name__ == "__main__":
     before_imports()
 
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from tqdm import tqdm
 
 from common.errors import UserError, run_script
 from common.files import fingerprint, write_json
@@ -37,13 +35,33 @@ from common.flags import Overrides, flag, override, parse, peek, spelling
 from common.masks import bounding_box
 from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, Runtime, choose_runtime, start
-from formats.footage import Footage, Masklet
-from formats.frames import Frames, clocks, frame_names, is_photo, open_input
-from formats.images import ImageLike, read_ids, read_photo, read_query, size_text, write_image
-from formats.overlay import draw_answer, write_overlay_video
+from common.written import remove_own
+from formats import rle
+from formats.checksums import digest
+from formats.coco import write_coco
+from formats.footage import Footage, Masklet, Sighting
+from formats.frames import Frames, InMemory, VideoLike, clocks, frame_names, is_photo, open_input
+from formats.images import ImageLike, read_ids, read_photo, read_query, write_image
+from formats.labelme import is_json
+from formats.marks import (
+    Mark,
+    MarkedScene,
+    given_scene,
+    read_marked_scene,
+    read_marks,
+    save_marks,
+    scene_folders,
+)
+from formats.notebook import Notebook
+from formats.objects import number_objects, read_names
+from formats.overlay import draw_answer
 from formats.record import direction
+from formats.results import COCO, RESULT, REVIEW, PairWriter, coco_images, picture_files
+from formats.tracks import Tracks
+from inference.follow import FollowConfig
 from inference.match import Match, MatchConfig, Matcher
-from inference.sharpen import mask_from_box, mask_from_point
+from inference.query import clicked, file_query, typed_query
+from inference.scenes import NOTES, Batch, check_marked, track_scene
 from inference.start import (
     Method,
     Tracker,
@@ -53,8 +71,9 @@ from inference.start import (
     method_configs,
     method_settings,
 )
-from pretrained.sam import load_image_sam
+from inference.track import SamTracker
 from render.dataset import built_in, scene_name
+from scoring.plan import places, refuse
 from training.checkpoint import SHIPPED_XTRACK
 from ttt import TTTConfig
 
@@ -70,14 +89,17 @@ class Answer(NamedTuple):
 
 
 class Finder:
-    """Finds objects in photos. `load` makes one, which can be asked any number of times.
+    """Finds objects in photos and videos. `load` makes one, which can be asked any number of times.
 
     A photo or a mask is a path, a Pillow image or an array. Bad input raises UserError.
     """
 
-    def __init__(self, matcher: Matcher, ttt: TTTConfig | None = None) -> None:
+    def __init__(
+        self, matcher: Matcher, ttt: TTTConfig | None = None, full_quality: bool | None = None
+    ) -> None:
         self.matcher = matcher
         self.ttt = ttt
+        self.tracker = SamTracker(matcher, FollowConfig(full_quality))
 
     def find(self, source: ImageLike, mask: ImageLike, target: ImageLike) -> Answer:
         """Where is the object that `mask` marks in `source`, in `target`?"""
@@ -99,15 +121,32 @@ class Finder:
             answers.append(Answer(mask, visible, match.confidence, match.mask, match.runner_up))
         return answers
 
+    def track(
+        self,
+        views: Mapping[str, VideoLike],
+        masks: Mapping[tuple[str, int], ImageLike],
+        not_here: Iterable[tuple[str, int, int | str]] = (),
+    ) -> Tracks:
+        """Every object that `masks` mark, in every frame of every view.
 
-def load(checkpoint: str | Path | None = None, device: str = "auto") -> Finder:
+        views: by name, each a photo, a video, a frame folder or a list of pictures.
+        masks: by (view, frame), each with an id for each of its objects.
+        not_here: (view, frame, object), to correct a track.
+        """
+        return track_scene(self.tracker, given_scene(views, masks, not_here))
+
+
+def load(
+    checkpoint: str | Path | None = None, device: str = "auto", full_quality: bool | None = None
+) -> Finder:
     """checkpoint: a CCMP's file or training folder; the default is the shipped model.
 
     device: auto, cpu, cuda or mps. The first call on a machine downloads the pretrained weights.
+    full_quality: as --full-quality, for videos.
     """
     cfg = MatchConfig(checkpoint=Path(checkpoint) if checkpoint else None)
     runtime = choose_runtime(override(DeviceConfig(), {"device": str(device)}))
-    return Finder(load_matcher(cfg, runtime))
+    return Finder(load_matcher(cfg, runtime), full_quality=full_quality)
 
 
 # The command.
@@ -119,10 +158,13 @@ class PredictFlags:
 
     source: Path | None = flag(None, "the photo, video or frame folder that the query marks")
     target: Path | None = flag(None, "the one to search")
-    mask: Path | None = flag(None, "the object's mask in the source")
-    object: int | None = flag(None, "which id of the mask, if it holds several", least=1)
+    mask: Path | None = flag(None, "the object's mask in the source, or LabelMe's JSON")
+    object: str | None = flag(None, "which id or name of the mask, if it holds several")
     box: str | None = flag(None, "X0,Y0,X1,Y1 round the object, in pixels from the top left")
     point: str | None = flag(None, "X,Y on the object")
+    data: Path | None = flag(None, "scenes to label whole, in place of --target")
+    prompt: Path | None = flag(None, "a marked scene, whose objects to find in all of --data")
+    coco: bool = flag(False, "also write the masks as coco.json")
     sam: str = flag(MatchConfig.sam, "SAM 2, by hub name or path")
     method: Method | None = flag(None, "default: ccmp for photos, else joint; --help follows it")
     frame: int = flag(0, "the source's frame that the query marks, counted from 0")
@@ -148,57 +190,64 @@ def with_demo(flags: PredictFlags) -> PredictFlags:
     largest = 1 + int(areas[1:].argmax())
     source = scene / f"views/ego{suffix}"
     target = scene / f"views/exo{suffix}"
-    return replace(flags, source=source, mask=mask, target=target, object=flags.object or largest)
+    return replace(
+        flags, source=source, mask=mask, target=target, object=flags.object or str(largest)
+    )
 
 
-def coordinates(text: str, form: str, photo: np.ndarray) -> np.ndarray:
-    """form: X,Y or X0,Y0,X1,Y1. Returns them as (n, 2)."""
-    is_box = form != "X,Y"
-    try:
-        points = np.array(text.split(","), float).reshape(2 if is_box else 1, 2)
-    except ValueError:
-        raise UserError(f"expected {form} in pixels, not {text}") from None
-    height, width = photo.shape[:2]
-    if (abs(points) <= 1).all() and (is_box or (points % 1).any()):
-        raise UserError(
-            f"{text} looks like fractions; give {form} in pixels of the {size_text(photo)} source"
-        )
-    if (points[-1] < points[0]).any():
-        raise UserError(
-            f"the second corner of {text} is before the first; give {form}, the top left and "
-            "then the bottom right, and not a width and height"
-        )
-    inside = points.clip(0, (width, height))
-    usable = (inside == points).all()
-    if is_box:  # it may overhang the edge, so long as a pixel is left
-        usable = np.ptp(inside, axis=0).min() >= 1
-    if not usable:
-        raise UserError(
-            f"{text} marks nothing in the {size_text(photo)} source; give {form} in pixels"
-        )
-    return inside
+def open_source(flags: PredictFlags) -> Frames:
+    assert flags.source
+    source = open_input(flags.source)
+    if flags.frame >= len(source):
+        raise UserError(f"--frame {flags.frame} is past the source's last frame, {len(source) - 1}")
+    return source
 
 
-@torch.no_grad()
-def read_marked(flags: PredictFlags, photo: np.ndarray, runtime: Runtime) -> np.ndarray:
-    """The query as a mask. SAM 2 makes one of a box or a point."""
+def read_marked(flags: PredictFlags, source: Frames, runtime: Runtime) -> tuple[int, np.ndarray]:
+    """The query's frame and mask."""
+    photo = source[flags.frame]
     if flags.mask:
-        return read_query(flags.mask, photo, flags.object, chooser="--object")
-    text = flags.box or flags.point or ""
-    points = coordinates(text, "X0,Y0,X1,Y1" if flags.box else "X,Y", photo)
-    segment = mask_from_box if flags.box else mask_from_point
-    with runtime.autocast():
-        query = segment(load_image_sam(flags.sam, runtime.device), photo, points)
-    if not query.any():
-        raise UserError(f"SAM 2 found no object at {text}; give --mask instead")
-    return query
+        return flags.frame, file_query(photo, flags.mask, flags.object, flags.sam, runtime)
+    if flags.box or flags.point:
+        return flags.frame, typed_query(photo, flags.box, flags.point, flags.sam, runtime)
+    instead = "give one of --mask, --box and --point"
+    [((_, frame), ids)] = clicked({"source": source}, True, instead, flags.sam, runtime).items()
+    return frame, ids > 0
 
 
-def predict_photo(
-    finder: Finder, source: np.ndarray, query: np.ndarray, target: np.ndarray, out: Path
-) -> str:
+def check_flags_act(typed: Overrides, method: str, views: Iterable[Frames]) -> None:
+    """Refuses a flag that would do nothing."""
+    is_video = method != "ccmp"
+    sam_tracks = is_video and method != "xtrack"
+    has_mask = "mask" in typed and not is_json(typed["mask"])
+    sam_outlines = not has_mask or (not is_video and typed.get("refine", True))
+    has_folder = any(frames.times is None and len(frames) > 1 for frames in views)
+    is_clicked = "source" in typed and not typed.keys() & {"mask", "box", "point"}
+    conditions = {
+        "object": ("mask" in typed or "source" not in typed, "with --mask"),
+        "frame": (not is_clicked, "with --mask, --box or --point"),
+        "offset": (is_video, "with a video method"),
+        "fps": (is_video and has_folder, "on a frame folder, with a video method"),
+        "memories": (sam_tracks, "where SAM 2 tracks through a video"),
+        "full_quality": (sam_tracks, "where SAM 2 tracks through a video"),
+        "sam": (sam_outlines or sam_tracks, "where SAM 2 outlines or tracks"),
+        "prompt": ("data" in typed, "with --data"),
+    }
+    for name, (acts, where) in conditions.items():
+        if name in typed and not acts:
+            raise UserError(f"{spelling(name)} acts only {where}; leave it out")
+
+
+# One object, from a source to a target.
+
+
+def predict_photo(finder: Finder, tracks: Tracks, query: np.ndarray, out: Path) -> str:
     """Returns a line that sums the result up."""
+    source = tracks.footage("source").read(tracks.marks[0].frame)
+    target = tracks.footage("target").read(0)
     answer = finder.find(source, query, target)
+    seen = Sighting(rle.encode_unless_empty(answer.mask), answer.confidence)
+    tracks.masklets["target"][1].put(0, seen)
     percent = round(np.clip(100 * answer.confidence, 1, 99))
     verdict = f"{'found' if answer.visible else 'not found'}: {percent}% chance that it is there"
     result: dict[str, object] = {
@@ -216,61 +265,182 @@ def predict_photo(
     picture = draw_answer(source, query, target, answer.best_guess, answer.visible, other, verdict)
     write_image(out / "mask.png", answer.mask)
     write_image(out / "overlay.png", picture)
-    write_json(out / "result.json", result)
+    write_json(out / RESULT, result)
     return f"{verdict}\nthe picture is {out / 'overlay.png'}"
 
 
 def predict_videos(
     tracker: Tracker,
     method: str,
-    videos: list[Footage],
+    tracks: Tracks,
     names: dict[str, list[str]],
-    frame: int,
     query: np.ndarray,
     out: Path,
 ) -> str:
-    """Writes each mask as it is found. Returns a line that sums the result up.
-
-    A Footage is a video's frames with their times, and a Masklet is the object's masks in one.
-    names: of the source's frames and of the target's, which their masks take.
-    """
-    bar = tqdm(total=sum(len(video.times) for video in videos), unit="frame", disable=None)
-    masklets: dict[str, Masklet] = {}
-    saved_at = 0.0
-
-    def save_result(finished: bool) -> None:
-        area = int(query.sum())
-        result = {"method": method, "frame": frame, "query_area": area, "finished": finished}
-        for view, masklet in masklets.items():  # null for a frame that has not been reached
-            visible = [masklet.shows(i) if i in masklet.found else None for i in masklet.frames]
-            times = masklet.footage.times.round(4).tolist()
-            result[view] = {"names": names[view], "visible": visible, "times": times}
-        write_json(out / "result.json", result, indent=None)
-
-    def save_mask(view: str, index: int, mask: np.ndarray) -> None:
-        nonlocal saved_at
-        write_image(out / view / f"{names[view][index]}.png", mask)
-        done = sum(len(masklet.found) for masklet in masklets.values())
-        bar.update(done - bar.n)
-        if time.monotonic() - saved_at > 5:
-            save_result(finished=False)
-            saved_at = time.monotonic()
-
-    for view, video in zip(("source", "target"), videos, strict=True):
-        masklets[view] = Masklet(video, range(len(video.times)), on_write=partial(save_mask, view))
-    finished = False
+    """names: of the source's frames and of the target's, which their masks take."""
+    frame = tracks.marks[0].frame
+    facts = {"method": method, "frame": frame, "query_area": int(query.sum())}
+    writer = PairWriter(tracks, names, facts, out)
     try:
-        with bar:
-            tracker(method, masklets["source"], masklets["target"], frame, query)
-        finished = True
+        tracker(method, writer.masklets["source"], writer.masklets["target"], frame, query)
     finally:
-        save_result(finished)
-    write_overlay_video(out / "overlay.mp4", masklets["source"], masklets["target"])
-    counts = []
-    for view, masklet in masklets.items():
-        shown = sum(masklet.shows(i) for i in masklet.frames)
-        counts.append(f"{shown} of {len(masklet.frames)} {view} frames")
-    return f"found in {' and '.join(counts)}; the video is {out / 'overlay.mp4'}"
+        writer.write_result(finished=False)
+    return writer.finish()
+
+
+def open_view(
+    finder: Matcher | Tracker, name: str, frames: Frames, times: np.ndarray, notes: Path
+) -> Masklet:
+    """An empty masklet. notes: where SAM 2's tracks wait, in case the run is killed."""
+    footage: Footage
+    if isinstance(finder, SamTracker):
+        notebook = Notebook(notes, finder.settings)
+        footage = finder.footage(name, frames.__getitem__, times, notebook, key=notes.stem)
+    elif isinstance(finder, Matcher):
+        footage = Footage(name, frames.__getitem__, times)
+    else:
+        footage = finder.footage(name, frames.__getitem__, times)
+    return Masklet(footage, range(len(frames)))
+
+
+def predict_pair(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> None:
+    cfg = override(MatchConfig(), typed)
+    if not flags.source or not flags.target:
+        raise UserError("give --source, --target and one of --mask, --box and --point; or --data")
+    if flags.method == "xtrack" and "source" in typed and not cfg.checkpoint:
+        raise UserError(
+            "the shipped XTrack knows rendered scenes only; leave --method out, or name a "
+            f"--checkpoint (the shipped one is {SHIPPED_XTRACK})"
+        )
+    paths = {"source": flags.source, "target": flags.target}
+    views = {"source": open_source(flags), "target": open_input(flags.target)}
+    photos = [view for view in views if is_photo(paths[view], views[view])]
+    method = flags.method or ("ccmp" if len(photos) == 2 else "joint")
+    check_flags_act(typed, method, views.values())
+    if method == "ccmp" and len(views["target"]) > 1:
+        raise UserError("ccmp searches one photo; for a video use --method joint")
+    times = clocks(views["source"], views["target"], flags.fps, flags.offset)
+    names = {view: frame_names(paths[view], views[view]) for view in views}
+    for view in photos:  # decoded once
+        views[view] = InMemory([views[view][0]])
+    frame, query = read_marked(flags, views["source"], runtime)
+    mark = Mark(1, "source", frame, rle.encode(query))
+
+    print(f"data: {flags.source} to {flags.target}")
+    task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
+    finder: Matcher | Tracker
+    if method == "ccmp":
+        finder = load_matcher(cfg, runtime, typed)
+        cfg = finder.cfg  # with the defaults that follow the model
+        print(f"method: {finder}")
+        tasks = {task}
+        outputs = [RESULT, "mask.png", "overlay.png"]
+    else:
+        finder = load_tracker(method, typed, runtime)
+        print(f"method: {method}, by {finder}")
+        tasks = {task, direction(flags.target.stem, flags.source.stem)}
+        outputs = [RESULT, "source", "target", "overlay.mp4", NOTES]
+    if cfg.ttt:
+        print(describe_ttt(finder, tasks))
+
+    inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]
+    settings = vars(flags) | method_settings(cfg, typed) | {"inputs": fingerprint(*inputs)}
+    is_clicked = not (flags.mask or flags.box or flags.point)
+    if is_clicked:
+        settings["clicked"] = digest(mark)
+        outputs.append("query.png")
+    if flags.coco:
+        outputs.append(COCO)
+    output = override(OutputConfig(), typed)
+    with open_run(output, f"predict-{method}", settings, outputs, inputs) as out:
+        if is_clicked:
+            write_image(out / "query.png", query)
+            print(f"to skip the window, give --mask {out / 'query.png'} --frame {frame}")
+        tracks = Tracks({1: flags.object or "1"}, {}, [mark])
+        for view, clock in zip(views, times, strict=True):
+            notes = out / NOTES / f"{view}.jsonl"
+            tracks.masklets[view] = {
+                1: open_view(finder, paths[view].stem, views[view], clock, notes)
+            }
+        if isinstance(finder, Matcher):
+            tracks.masklets["source"][1].put(frame, Sighting(mark.mask, 1.0))
+            print(predict_photo(Finder(finder, finder.ttt.get(task)), tracks, query, out))
+        else:
+            print(predict_videos(finder, method, tracks, names, query, out))
+        if flags.coco:
+            files = {v: picture_files(paths[v], names[v], v in photos) for v in views}
+            write_coco(out / COCO, tracks.names, coco_images(tracks, files))
+    remove_own(out, out / NOTES)
+
+
+# Every marked object of every scene, in all its views.
+
+
+def read_prompt(flags: PredictFlags, runtime: Runtime) -> MarkedScene | None:
+    """What to look for in every scene: a marked scene, or the objects marked in --source."""
+    if flags.prompt:
+        return read_marked_scene(flags.prompt)
+    if not flags.source:
+        return None
+    view = flags.source.stem
+    source = open_source(flags)
+    if flags.mask and not flags.object:
+        marks, names = read_marks(flags.mask, source[flags.frame], view, flags.frame)
+    else:
+        frame, query = read_marked(flags, source, runtime)
+        names = number_objects([flags.object or "1"], {}, "--object")
+        marks = [Mark(min(names), view, frame, rle.encode(query))]
+    return MarkedScene(view, {view: flags.source}, {view: source}, marks, names)
+
+
+def predict_scenes(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> None:
+    assert flags.data
+    refuse(typed, ["target", "offset", "method"], "is for two views, and not for --data")
+    if flags.prompt:
+        refuse(typed, ["source"], "and --prompt both say what to find")
+    if not flags.source:
+        refuse(typed, ["mask", "object", "box", "point", "frame"], "needs a --source")
+    output = override(OutputConfig(), typed)
+    folders = scene_folders(flags.data)
+    prompt = read_prompt(flags, runtime)
+
+    def read(folder: Path) -> MarkedScene:
+        """An object keeps the id that the prompt or an earlier run gave it."""
+        is_repeat = output.out and not output.overwrite
+        earlier = read_names(output.out / folder.resolve().name) if output.out and is_repeat else {}
+        return read_marked_scene(folder, earlier | (prompt.names if prompt else {}))
+
+    scenes = [read(folder) for folder in folders]
+    check_flags_act(typed, "joint", [frames for s in scenes for frames in s.views.values()])
+    if not prompt and not any(scene.marks for scene in scenes):
+        instead = f"put a mask in {folders[0] / 'masks'}, or name a marked scene as --prompt"
+        marks = clicked(scenes[0].views, False, instead, flags.sam, runtime)
+        save_marks(folders[0], scenes[0].views, marks)
+        prompt = scenes[0] = read(folders[0])
+        again = f"; to run again, add --prompt {folders[0]}" if len(scenes) > 1 else ""
+        print(f"the marks are saved in {folders[0] / 'masks'}{again}")
+    for scene in scenes:
+        check_marked(scene, prompt)
+
+    tracker = load_tracker("joint", typed, runtime)
+    assert isinstance(tracker, SamTracker)
+    cfg = tracker.matcher.cfg
+    runtime.print0(f"data: {len(scenes)} scenes in {flags.data}\nmethod: joint, by {tracker}")
+    settings = method_settings(cfg, typed) | {"data": flags.data, "fps": flags.fps}
+    contents = places([flags.data], None) | {"checkpoint": tracker.settings}
+    inputs = [flags.data, flags.prompt, flags.source, flags.mask, cfg.checkpoint]
+    outputs = [*(scene.name for scene in scenes), REVIEW, NOTES]
+    with open_run(
+        output,
+        "predict-scenes",
+        settings,
+        outputs,
+        inputs,
+        runtime,
+        contents=contents,
+        repeatable=True,
+    ) as out:
+        Batch(tracker, prompt, flags.fps, flags.coco).run(scenes, out)
 
 
 def parse_flags() -> Overrides:
@@ -280,87 +450,16 @@ def parse_flags() -> Overrides:
     return parse(__doc__, *configs, foreign=other, method=method)
 
 
-def check_flags_act(typed: Overrides, method: str, source: Frames, target: Frames) -> None:
-    """Refuses a flag that would do nothing."""
-    is_video = method != "ccmp"
-    has_prompt = "box" in typed or "point" in typed
-    sam_tracks = is_video and method != "xtrack"
-    sam_refines = not is_video and typed.get("refine", True)
-    has_folder = any(frames.times is None and len(frames) > 1 for frames in (source, target))
-    conditions = {
-        "object": (not has_prompt, "with --mask"),
-        "offset": (is_video, "with a video method"),
-        "fps": (is_video and has_folder, "on a frame folder, with a video method"),
-        "memories": (sam_tracks, "where SAM 2 tracks through a video"),
-        "sam": (has_prompt or sam_tracks or sam_refines, "where SAM 2 outlines or tracks"),
-    }
-    for name, (acts, where) in conditions.items():
-        if name in typed and not acts:
-            raise UserError(f"{spelling(name)} acts only {where}; leave it out")
-
-
 def main() -> None:
     typed = parse_flags()
-    flags = with_demo(override(PredictFlags(), typed))
-    cfg = override(MatchConfig(), typed)
-    marks = [mark for mark in (flags.mask, flags.box, flags.point) if mark]
-    if not flags.source or not flags.target or len(marks) != 1:
-        raise UserError("give --source, --target and one of --mask, --box and --point")
-    if flags.method == "xtrack" and "source" in typed and not cfg.checkpoint:
-        raise UserError(
-            "the shipped XTrack knows rendered scenes only; leave --method out, or name a "
-            f"--checkpoint (the shipped one is {SHIPPED_XTRACK})"
-        )
-
-    source = open_input(flags.source)
-    target = open_input(flags.target)
-    two_photos = is_photo(flags.source, source) and is_photo(flags.target, target)
-    method = flags.method or ("ccmp" if two_photos else "joint")
-    check_flags_act(typed, method, source, target)
-    if method == "ccmp" and len(target) > 1:
-        raise UserError("ccmp searches one photo; for a video use --method joint")
-    if flags.frame >= len(source):
-        raise UserError(f"--frame {flags.frame} is past the source's last frame, {len(source) - 1}")
-    marked = source[flags.frame]
-    searched = target[0]
-
+    flags = override(PredictFlags(), typed)
+    if len(typed.keys() & {"mask", "box", "point"}) > 1:
+        raise UserError("give only one of --mask, --box and --point")
     with start(override(DeviceConfig(), typed)) as runtime:
-        query = read_marked(flags, marked, runtime)
-        print(f"data: {flags.source} to {flags.target}")
-        task = direction(flags.source.stem, flags.target.stem)  # for TTT's K and T
-        if method == "ccmp":
-            matcher = load_matcher(cfg, runtime, typed)
-            cfg = matcher.cfg  # with the defaults that follow the model
-            print(f"method: {matcher}")
-            if cfg.ttt:
-                print(describe_ttt(matcher, {task}))
-            finder = Finder(matcher, matcher.ttt.get(task))
-            work = partial(predict_photo, finder, marked, query, searched)
-            outputs = ["mask.png", "overlay.png", "result.json"]
+        if flags.data:
+            predict_scenes(flags, typed, runtime)
         else:
-            tracker = load_tracker(method, typed, runtime)
-            print(f"method: {method}, by {tracker}")
-            if cfg.ttt:
-                print(
-                    describe_ttt(tracker, {task, direction(flags.target.stem, flags.source.stem)})
-                )
-            source_times, target_times = clocks(source, target, flags.fps, flags.offset)
-            videos = [
-                tracker.footage(flags.source.stem, source.__getitem__, source_times),
-                tracker.footage(flags.target.stem, target.__getitem__, target_times),
-            ]
-            names = {
-                "source": frame_names(flags.source, source),
-                "target": frame_names(flags.target, target),
-            }
-            work = partial(predict_videos, tracker, method, videos, names, flags.frame, query)
-            outputs = ["source", "target", "overlay.mp4", "result.json"]
-
-        inputs = [path for path in (flags.source, flags.target, flags.mask, cfg.checkpoint) if path]
-        settings = vars(flags) | method_settings(cfg, typed) | {"inputs": fingerprint(*inputs)}
-        output = override(OutputConfig(), typed)
-        with open_run(output, f"predict-{method}", settings, outputs, inputs) as out:
-            print(work(out))
+            predict_pair(with_demo(flags), typed, runtime)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ def open_run(
     contents: Settings | None = None,
     notes: Settings | None = None,
     upgrade: Callable[[Settings], Settings] = dict,
+    repeatable: bool = False,
 ) -> Iterator[Path]:
     """Yields the folder, and marks the run finished if the block ends without an error.
 
@@ -67,6 +68,7 @@ def open_run(
     contents: for settings that name an input, its fingerprint, which is compared in their place.
     notes: recorded beside the commit, and like it free to differ when the run resumes.
     upgrade: puts the settings of a record without contents into today's terms.
+    repeatable: the run brings its own results up to date, so even a finished one resumes.
     """
     record = as_json({"settings": settings, "contents": contents or {}, "outputs": outputs})
     sources = with_datasets([path.resolve() for path in inputs if path])
@@ -78,7 +80,7 @@ def open_run(
             lock = lock_folder(folder)
             on_refusal.callback(lock.release)
             if not amend:
-                starts = claim(folder, record, cfg.overwrite, sources, upgrade)
+                starts = claim(folder, record, cfg.overwrite, sources, upgrade, repeatable)
                 start = as_json(describe_source() | (notes or {}))
                 record["starts"] = starts if start in starts[-1:] else [*starts, start]
                 write_json(folder / RECORD, record)
@@ -198,6 +200,7 @@ def claim(
     overwrite: bool,
     inputs: list[Path],
     upgrade: Callable[[Settings], Settings],
+    repeatable: bool,
 ) -> list[Settings]:
     """Make the folder this run's. An unfinished run with the same settings keeps its files.
 
@@ -215,6 +218,8 @@ def claim(
 
     changed = differences(held, record, upgrade) if held else []
     resumes = held and not changed and not held.get("finished")
+    if held and not changed and repeatable:
+        resumes = not overwrite
     if not resumes:
         own = replaceable(folder, old, record["outputs"], inputs)
         if own and not overwrite:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Footage:
         self.name = name
         self.times = times
         self.shape: tuple[int, int] = read(0).shape[:2]
-        self.read = partial(read_at_size, name, read, self.shape)
+        self.read: Callable[[int], np.ndarray] = partial(read_at_size, name, read, self.shape)
 
     def nearest(self, time: float) -> int:
         after = min(int(self.times.searchsorted(time)), len(self.times) - 1)
@@ -50,6 +50,13 @@ class Footage:
         return None
 
 
+class Sighting(NamedTuple):
+    """One object in one frame."""
+
+    mask: rle.RLE | None  # None for "not visible"
+    confidence: float  # from 0 to 1: that the object is there, and that this is its mask
+
+
 Kind = TypeVar("Kind", bound=Footage, covariant=True)
 
 
@@ -59,16 +66,21 @@ class Masklet(Generic[Kind]):
 
     footage: Kind
     frames: range
-    on_write: Callable[[int, np.ndarray], object] = lambda frame, mask: None
+    on_write: Callable[[int], object] = lambda frame: None
     found: dict[int, rle.RLE | None] = field(default_factory=dict)  # None for "not visible"
+    confidence: dict[int, float] = field(default_factory=dict)
+
+    def put(self, frame: int, seen: Sighting) -> None:
+        is_news = frame not in self.found or self.found[frame] != seen.mask
+        self.found[frame] = seen.mask
+        self.confidence[frame] = seen.confidence
+        if is_news:
+            self.on_write(frame)
 
     def __setitem__(self, frame: int, mask: np.ndarray | None) -> None:
-        if mask is None:
-            self.found[frame] = None
-            mask = np.zeros(self.footage.shape, bool)
-        else:
-            self.found[frame] = rle.encode(mask) if mask.any() else None
-        self.on_write(frame, mask)
+        """For a mask that is given, or from a method that has no doubts."""
+        code = None if mask is None else rle.encode_unless_empty(mask)
+        self.put(frame, Sighting(code, float(code is not None)))
 
     def __getitem__(self, frame: int) -> np.ndarray:
         code = self.found.get(frame)

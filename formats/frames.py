@@ -5,6 +5,7 @@ A file is what Pillow or FFmpeg finds it to be, whatever its suffix.
 
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,13 +16,14 @@ from PIL import Image
 
 from common.errors import UserError
 from common.files import listing
-from formats.images import identify, is_animated, open_header, read_photo, reading
+from formats.images import ImageLike, identify, is_animated, open_header, read_photo, reading
 from formats.numbering import Numbering, number_frames, on_one_count
 
 # In a folder, a file with one of these is read without a look inside, and is refused if damaged.
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg")
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")  # that file managers leave
+VideoLike = ImageLike | Sequence[ImageLike]  # a path, a picture, a list of them, or (T, H, W, 3)
 
 
 class Frames(Protocol):
@@ -65,6 +67,18 @@ class Stills:
                 raise UserError(
                     f"{path} differs in size from {self.paths[0].name}; give all frames one size"
                 )
+
+
+@dataclass(frozen=True)
+class InMemory:
+    pictures: Sequence[ImageLike] | np.ndarray
+    times = None
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return read_photo(self.pictures[index])
 
 
 class Animation:
@@ -166,6 +180,20 @@ def open_input(path: Path) -> Frames:
         if missing:
             print(f"{path} skips numbers, which are taken for {missing} dropped frames")
     return frames
+
+
+def open_given(name: str, source: VideoLike) -> Frames:
+    """A view, as the Python interface takes it."""
+    if isinstance(source, str | Path):
+        frames = open_frames(Path(source))
+        if isinstance(frames, Stills):
+            frames.check_sizes()
+        return frames
+    if isinstance(source, Image.Image) or (isinstance(source, np.ndarray) and source.ndim < 4):
+        return InMemory([source])
+    if not isinstance(source, Sequence | np.ndarray) or not len(source):
+        raise UserError(f"view {name} has no frames; give a path, or a list of pictures")
+    return InMemory(source)
 
 
 def is_photo(path: Path, frames: Frames) -> bool:

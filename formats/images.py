@@ -257,10 +257,10 @@ def read_prompt(source: ImageLike, photo: np.ndarray) -> Drawing:
     return drawing
 
 
-def read_query(
-    source: ImageLike, photo: np.ndarray, chosen: int | str | None = None, chooser: str = ""
-) -> np.ndarray:
-    """The mask of one object in `photo`.
+def choose_object(
+    source: ImageLike, photo: np.ndarray, chosen: int | str | None, chooser: str
+) -> tuple[Drawing, str]:
+    """What a file marks in `photo`, and the label of the one object that is meant.
 
     chosen: its id or its name. chooser: the flag that gives `chosen`, if there is one.
     """
@@ -276,8 +276,16 @@ def read_query(
     object_id = min(names) if chosen is None else find_object(names, chosen)
     if object_id is None:
         raise UserError(f"mask {name} has no object {chosen}; its ids are {listed}")
-    drawing.require_outline(names[object_id], name)
-    return drawing.outline(names[object_id])
+    return drawing, names[object_id]
+
+
+def read_query(
+    source: ImageLike, photo: np.ndarray, chosen: int | str | None = None, chooser: str = ""
+) -> np.ndarray:
+    """The mask of one object in `photo`, which must be outlined."""
+    drawing, label = choose_object(source, photo, chosen, chooser)
+    drawing.require_outline(label, name_of(source))
+    return drawing.outline(label)
 
 
 def size_text(array: np.ndarray) -> str:

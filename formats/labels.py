@@ -327,3 +327,9 @@ def write_masks(scene: Scene, out: Path) -> None:
     kept = [path for path in stale if path.exists()]
     if kept:
         print(f"kept {len(kept)} masks that are not from this curation, such as {kept[0]}")
+
+
+def are_dense(split: Split) -> bool:
+    """Whether every frame of its videos has a label already, as in predict.py's output."""
+    frames = [track.labelled for scene in split.scenes for _, _, track in scene.each_track()]
+    return bool(frames) and all(len(own) > 2 and np.ptp(own) < len(own) for own in frames)

@@ -3,6 +3,7 @@
 Unlike in training (folders.py), a mask that lacks an id says nothing about that object.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +13,11 @@ import numpy as np
 from common.errors import UserError
 from formats import rle
 from formats.folders import find_masks, find_scenes, find_views, label_masks, part
-from formats.frames import Frames, Stills, name_unread
-from formats.images import read_drawing, read_prompt, write_ids
+from formats.frames import Frames, Stills, VideoLike, name_unread, open_given
+from formats.images import ImageLike, name_of, read_drawing, read_prompt, write_ids
 from formats.labelme import Drawing
 from formats.not_here import read_not_here
-from formats.objects import Names, by_id, number_objects
+from formats.objects import Names, by_id, find_object, list_objects, number_objects
 
 
 class Mark(NamedTuple):
@@ -28,6 +29,10 @@ class Mark(NamedTuple):
     mask: rle.RLE | None
     clicks: np.ndarray | None = None  # (n, 2) pixels on the object, of which SAM 2 makes the mask
     box: np.ndarray | None = None  # (2, 2) pixels; likewise
+
+    @property
+    def is_denial(self) -> bool:
+        return self.mask is None and self.clicks is None and self.box is None
 
 
 @dataclass
@@ -79,11 +84,49 @@ def read_marked_scene(folder: Path, names: Names | None = None) -> MarkedScene:
     return MarkedScene(folder.resolve().name, paths, views, marks, {i: names[i] for i in marked})
 
 
-def read_marks(path: Path, photo: np.ndarray, view: str, frame: int) -> tuple[list[Mark], Names]:
-    """All the objects of one mask or LabelMe file. One that marks nothing is refused."""
-    drawing = read_prompt(path, photo)
-    names = number_objects(drawing.labels, {}, path)
-    return marks_of(drawing, by_id(drawing.labels, names, path), view, frame), names
+def read_marks(
+    source: ImageLike, photo: np.ndarray, view: str, frame: int, known: Names | None = None
+) -> tuple[list[Mark], Names]:
+    """All the objects of one mask or LabelMe file, and their names with the `known` ones."""
+    drawing = read_prompt(source, photo)
+    names = number_objects(drawing.labels, known or {}, name_of(source))
+    labels = by_id(drawing.labels, names, Path(name_of(source)))
+    return marks_of(drawing, labels, view, frame), names
+
+
+def given_scene(
+    views: Mapping[str, VideoLike],
+    masks: Mapping[tuple[str, int], ImageLike],
+    not_here: Iterable[tuple[str, int, int | str]],
+) -> MarkedScene:
+    """From the Python interface's arguments."""
+    opened = {view: open_given(view, frames) for view, frames in views.items()}
+
+    def check_place(place: object) -> None:
+        if not isinstance(place, tuple) or len(place) != 2 or place[0] not in opened:
+            raise UserError(f"expected (view, frame) with a view of {list(opened)}, not {place!r}")
+        view, frame = place
+        if frame not in range(len(opened[view])):
+            raise UserError(f"{view} has frames 0 to {len(opened[view]) - 1}, not {frame!r}")
+
+    marks: list[Mark] = []
+    names: Names = {}
+    for place, mask in masks.items():
+        check_place(place)
+        view, frame = place
+        own, names = read_marks(mask, opened[view][frame], view, frame, names)
+        marks += own
+    if not marks:
+        raise UserError("no object is marked; give a mask for a (view, frame)")
+    for view, frame, label in not_here:
+        check_place((view, frame))
+        object_id = find_object(names, label)
+        if object_id is None:
+            raise UserError(f"no mask marks object {label!r}; they mark {list_objects(names)}")
+        if any(mark[:3] == (object_id, view, frame) and not mark.is_denial for mark in marks):
+            raise UserError(f"object {label!r} is both marked and not here in {view} {frame}")
+        marks.append(Mark(object_id, view, frame, None))
+    return MarkedScene("the scene", {}, opened, marks, names)
 
 
 def marks_of(drawing: Drawing, labels: dict[int, str], view: str, frame: int) -> list[Mark]:

@@ -1,39 +1,67 @@
 """Draw masks on photos and videos."""
 
+import math
+from colorsys import hsv_to_rgb
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from tqdm import tqdm
 
 from common.masks import bounding_box, nearest
 from formats.footage import Masklet
+from formats.images import write_image
 
 Colour = tuple[int, int, int]
 QUERY = 255, 200, 0  # yellow
 FOUND = 0, 230, 255  # blue
 TRUTH = 255, 60, 200  # pink
 RUNNER_UP = 255, 110, 0  # orange
+PANEL_HEIGHT = 360
+font = cache(ImageFont.load_default)  # by size
+
+
+def colour_of(object_id: int) -> Colour:
+    """Bright, and far in hue from the ids next to it."""
+    hue = (0.52 + 0.382 * (object_id - 1)) % 1
+    red, green, blue = (round(255 * share) for share in hsv_to_rgb(hue, 0.65, 1))
+    return red, green, blue
 
 
 def mark(
-    image: Image.Image, mask: np.ndarray, colour: Colour, tint: float = 0.15, edge: float = 1.0
+    image: Image.Image,
+    mask: np.ndarray,
+    colour: Colour,
+    tint: float = 0.15,
+    edge: float = 1.0,
+    label: str = "",
 ) -> None:
     """Draw a mask of any size on `image`. tint, edge: the opacity inside it and round it."""
+    if not mask.any():
+        return
     soft = Image.fromarray(mask).convert("L").resize(image.size, Image.Resampling.BOX)
     cover = np.asarray(soft)
     inside = cover > cover.max() // 2
-    blur = ImageFilter.BoxBlur(1 + image.height // 300)
-    grown = np.asarray(Image.fromarray(inside).convert("L").filter(blur)) > 0
-    opacity = np.where(inside, tint, edge * grown)
-    image.paste(colour, mask=Image.fromarray((255 * opacity).astype(np.uint8)))
     box = bounding_box(inside)
-    if box:
-        x0, y0, x1, y1 = box
-        if max(x1 - x0, y1 - y0) < image.height / 30:  # too small to spot unaided
-            middle = (x0 + x1) / 2, (y0 + y1) / 2
-            pen = ImageDraw.Draw(image, "RGBA")
-            pen.circle(middle, image.height / 20, outline=(*colour, round(255 * edge)), width=2)
+    if not box:
+        return
+    x0, y0, x1, y1 = box
+    width = 1 + image.height // 300  # of the outline
+    part = np.pad(inside[y0:y1, x0:x1], width)
+    grown = np.asarray(Image.fromarray(part).convert("L").filter(ImageFilter.BoxBlur(width))) > 0
+    opacity = np.where(part, tint, edge * grown)
+    stencil = Image.fromarray((255 * opacity).astype(np.uint8))
+    image.paste(colour, (x0 - width, y0 - width), stencil)
+    pen = ImageDraw.Draw(image, "RGBA")
+    if label:
+        above = (x0 + x1) / 2, max(y0 - width, 16)
+        pen.text(above, label, colour, font(14), "mb", stroke_width=2, stroke_fill="black")
+    elif max(x1 - x0, y1 - y0) < image.height / 30:  # too small to spot unaided
+        middle = (x0 + x1) / 2, (y0 + y1) / 2
+        pen.circle(middle, image.height / 20, outline=(*colour, round(255 * edge)), width=2)
 
 
 def at_height(photo: np.ndarray, height: int) -> Image.Image:
@@ -44,7 +72,7 @@ def at_height(photo: np.ndarray, height: int) -> Image.Image:
 def captioned(image: Image.Image, caption: str) -> np.ndarray:
     size = max(12, min(image.height // 22, image.width // 21))
     pen = ImageDraw.Draw(image)
-    pen.text((8, 6), caption, "white", font_size=size, stroke_width=2, stroke_fill="black")
+    pen.text((8, 6), caption, "white", font(size), stroke_width=2, stroke_fill="black")
     return np.asarray(image)
 
 
@@ -97,29 +125,53 @@ def side_by_side(*pictures: np.ndarray) -> np.ndarray:
     return np.hstack(padded)[:, 6:]
 
 
-def write_overlay_video(path: Path, source: Masklet, target: Masklet) -> None:
-    """Both videos on one clock, at the faster one's rate. A camera that is not running is dark."""
+class Panel(NamedTuple):
+    """One view of a scene."""
+
+    name: str
+    objects: list[tuple[str, Masklet, Colour]]  # each with its label, which may be empty
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.objects[0][1].footage.times
+
+    def draw(self, time: float) -> np.ndarray:
+        """A camera that is not running is dark."""
+        footage = self.objects[0][1].footage
+        frame = footage.nearest(time)
+        image = at_height(footage.read(frame), PANEL_HEIGHT)
+        shown = [thing for thing in self.objects if thing[1].shows(frame)]
+        for label, masklet, colour in shown:
+            mark(image, masklet[frame], colour, label=" ".join(label.split()))
+        is_photo = len(self.times) == 1
+        caption = self.name if is_photo else f"{self.name} {frame}"
+        picture = captioned(image, caption if shown else f"{caption}, not visible")
+        return picture // 4 if footage.at(time) is None and not is_photo else picture
+
+
+def in_rows(pictures: list[np.ndarray]) -> np.ndarray:
+    """Up to three pictures of one height make a row, and more make a grid."""
+    columns = len(pictures) if len(pictures) <= 3 else math.ceil(math.sqrt(len(pictures)))
+    rows = [side_by_side(*pictures[i : i + columns]) for i in range(0, len(pictures), columns)]
+    width = max(row.shape[1] for row in rows)
+    return np.vstack([np.pad(row, [(0, 0), (0, width - row.shape[1]), (0, 0)]) for row in rows])
+
+
+def write_overlay(path: Path, panels: list[Panel]) -> None:
+    """A PNG of their first frames, or a video of all on one clock, at the fastest one's rate."""
+    if path.suffix == ".png":
+        write_image(path, in_rows([panel.draw(panel.times[0]) for panel in panels]))
+        return
     from formats.video import write_video  # photos need not wait for FFmpeg to load
 
-    clocks = [masklet.footage.times for masklet in (source, target)]
+    clocks = [panel.times for panel in panels]
     fps = min(60, max((len(t) - 1) / (t[-1] - t[0]) if len(t) > 1 else 1 for t in clocks))
     spans = [np.arange(round(t[0] * fps), round(t[-1] * fps) + 1) for t in clocks]
-
-    def panel(masklet: Masklet, view: str, colour: tuple[int, int, int], time: float) -> np.ndarray:
-        frame = masklet.footage.nearest(time)
-        caption = f"{view} {frame}" if masklet.shows(frame) else f"{view} {frame}, not visible"
-        picture = overlay(masklet.footage.read(frame), masklet[frame], colour, 360, caption=caption)
-        return (
-            picture // 4
-            if masklet.footage.at(time) is None and len(masklet.frames) > 1
-            else picture
-        )
-
-    with write_video(path, fps) as append:
-        for tick in tqdm(np.union1d(*spans), "drawing", unit="frame", disable=None):
-            append(
-                side_by_side(
-                    panel(source, "source", QUERY, tick / fps),
-                    panel(target, "target", FOUND, tick / fps),
-                )
-            )
+    ticks = np.unique(np.concatenate(spans))
+    with write_video(path, fps) as append, ThreadPoolExecutor(1) as encoder:
+        encoding = encoder.submit(lambda: None)  # of the last frame, while the next is drawn
+        for tick in tqdm(ticks, "drawing", unit="frame", disable=None, leave=False):
+            picture = in_rows([panel.draw(tick / fps) for panel in panels])
+            encoding.result()
+            encoding = encoder.submit(append, picture)
+        encoding.result()

@@ -18,6 +18,24 @@ def encode(mask: np.ndarray) -> RLE:
     return {"size": list(mask.shape), "counts": rle["counts"].decode()}
 
 
+def encode_unless_empty(mask: np.ndarray) -> RLE | None:
+    return encode(mask) if mask.any() else None
+
+
+def area(rle: RLE | None) -> int:
+    return int(coco.area(rle)) if rle else 0
+
+
+def box(rle: RLE) -> np.ndarray:
+    """(2, 2): the corners [[x0, y0], [x1, y1]] in pixels, the second exclusive."""
+    return coco.toBbox(rle).reshape(2, 2).cumsum(axis=0)
+
+
+def iou(a: RLE | None, b: RLE | None) -> float:
+    """0 if either is None."""
+    return float(coco.iou([a], [b], [0])[0, 0]) if a and b else 0.0
+
+
 def parse_counts(text: str) -> np.ndarray:
     """COCO's compressed text -> run lengths.
 

@@ -154,7 +154,7 @@ def display_matrix(frame: av.VideoFrame) -> np.ndarray:
     return np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
 
 
-@lru_cache(maxsize=4)  # an open 4K decoder holds about 100 MB
+@lru_cache(maxsize=8)  # an open 4K decoder holds about 100 MB
 def decoder_for(video: Video, process: int, thread: int) -> Decoder:
     """Processes and threads never share an open file."""
     return Decoder(video.path, video.index)

@@ -1,7 +1,6 @@
 """A matplotlib window in which to click on objects. click.py opens it, and makes the masks."""
 
 from collections.abc import Callable
-from colorsys import hsv_to_rgb
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from common.masks import box_of
 from formats import rle
 from formats.frames import Frames, Stills
 from formats.objects import LARGEST_ID
-from formats.overlay import Colour, mark
+from formats.overlay import colour_of, mark
 from inference.sharpen import WHOLE, cut
 
 # view, frame, points (n, 2) in pixels, labels (n,), the crop on the screen -> (H, W) bool
@@ -39,13 +38,6 @@ class Clicked(NamedTuple):
     points: np.ndarray  # (n, 2) pixels
     labels: np.ndarray  # (n,), 1 on the object and 0 off it
     mask: rle.RLE
-
-
-def colour_of(object_id: int) -> Colour:
-    """Bright, and far in hue from the ids next to it."""
-    hue = (0.52 + 0.382 * (object_id - 1)) % 1
-    red, green, blue = (round(255 * share) for share in hsv_to_rgb(hue, 0.65, 1))
-    return red, green, blue
 
 
 class Window:

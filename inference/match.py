@@ -39,7 +39,6 @@ class MatchConfig:
     refine: bool | None = flag(None, "sharpen with SAM 2 (default: but for benchmarks and nano)")
     second_look: bool = flag(True, "a small model checks its answer, and looks closer")
     sam: str = flag("facebook/sam2.1-hiera-tiny", "SAM 2, by hub name or path")
-    memories: int = flag(4, "frames that SAM 2 remembers; its own 7 are slower", least=2, most=7)
     visible_above: float = flag(
         0.5, "the chance of being there above which an object counts as found", most=1
     )

@@ -8,6 +8,7 @@ from common.flags import Overrides, override, spelling
 from common.runtime import Runtime
 from flow import PAPER_SAMPLER, SamplerConfig
 from inference.chunks import XTracker, XTrackerConfig
+from inference.follow import FollowConfig
 from inference.judge import load_judge
 from inference.match import MatchConfig, Matcher
 from inference.second_look import SecondLookMatcher, can_look_again
@@ -21,14 +22,14 @@ Tracker = SamTracker | XTracker
 
 def method_configs(method: str) -> tuple[list[type], list[type]]:
     """The configs whose flags this method takes, and those of the others."""
-    of_ccmp: list[type] = [MatchConfig, TTTConfig]
+    of_ccmp: list[type] = [MatchConfig, FollowConfig, TTTConfig]
     of_xtrack: list[type] = [XTrackerConfig, SamplerConfig]
     return (of_xtrack, of_ccmp) if method == "xtrack" else (of_ccmp, of_xtrack)
 
 
 def method_settings(cfg: MatchConfig, typed: Overrides) -> dict[str, Any]:
-    """For run.json. Those that follow the task or --paper-sampler are recorded only if typed."""
-    names = [*vars(TTTConfig()), *vars(SamplerConfig()), "paper_sampler"]
+    """For run.json. Those that follow the task or the device are recorded only if typed."""
+    names = [*vars(TTTConfig()), *vars(FollowConfig()), *vars(SamplerConfig()), "paper_sampler"]
     return vars(cfg) | {name: typed.get(name) for name in names}
 
 
@@ -67,7 +68,8 @@ def load_tracker(method: str, typed: Overrides, runtime: Runtime) -> Tracker:
         sampler = PAPER_SAMPLER if typed.get("paper_sampler", is_wan) else SamplerConfig()
         tracker.sampler = override(sampler, typed)
         return tracker
-    return SamTracker(load_matcher(override(MatchConfig(), typed), runtime, typed))
+    matcher = load_matcher(override(MatchConfig(), typed), runtime, typed)
+    return SamTracker(matcher, override(FollowConfig(), typed))
 
 
 def describe_ttt(finder: Matcher | Tracker, tasks: set[str]) -> str:

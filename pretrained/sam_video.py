@@ -1,123 +1,155 @@
-"""SAM 2 through videos, with each frame encoded once for every object and both directions."""
+"""SAM 2 from one frame to the next: transformers' networks, with the memory kept here.
 
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+Its own session holds whole frames of one size. inference/follow.py shows it windows of them too.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.files import cache_folder, writing
-from common.pixels import coverage
-from formats.footage import Footage
-from pretrained.sam import SIZE, load_sam, sam_input
+from common.runtime import Runtime
+from pretrained.sam import load_sam, sam_input
 
-KEPT = 600  # frames whose SAM 2 features wait on disk for other objects and the way back
-READ_BACK = 16  # frames decoded together when time runs backwards, since video only plays forwards
+POINTERS = 16  # frames whose pointers are read, the prompt's included
+GONE = -1024.0  # the logit of every pixel, where the object is not visible
+Features = list[Tensor]  # (1, C, h, w), at 1/4, 1/8 and 1/16 of the input's size
+
+
+class Trace(NamedTuple):
+    """What SAM 2 remembers of an object in one frame."""
+
+    places: Tensor  # (1, 64, h, w): the frame's features, fused with the mask
+    pointer: Tensor  # (256,): the object as one vector
+
+
+@dataclass
+class Memory:
+    prompt: Trace
+    recent: deque[Trace] = field(default_factory=lambda: deque(maxlen=POINTERS - 1))  # newest first
+    age: int = 1  # steps from the prompt to the next frame
+
+    def add(self, trace: Trace) -> None:
+        self.recent.appendleft(trace)
+        self.age += 1
+
+
+class Outline(NamedTuple):
+    logits: Tensor  # (1, 1, size / 4, size / 4)
+    presence: Tensor  # a logit, that the object is visible
+    quality: Tensor  # SAM's guess at the mask's IoU
+    pointer: Tensor
 
 
 class VideoSam:
-    def __init__(
-        self, name: str, device: torch.device, memories: int = 7, size: int = SIZE
-    ) -> None:
+    def __init__(self, name: str, runtime: Runtime, memories: int = 7) -> None:
         """memories: frames that each step attends to, the prompt's included. SAM 2's own is 7."""
-        self.model = load_sam(name, "Sam2VideoModel", size).to(device)
-        self.model.num_maskmem = memories
-        self.device = device
-        self.size = size
-        self.shapes: list[torch.Size] = []
-        self.positions: list[Tensor] = []  # nine tenths of a frame's encoding, and always the same
+        self.name = name
+        self.dtype = runtime.dtype
+        self.device = runtime.device
+        self.memories = memories
 
-    def encode(self, photo: np.ndarray) -> Tensor:
-        """A frame's features, for any object and either direction: 2 MB of float16, flat."""
-        image = sam_input(photo, self.device, self.size)  # (1, 3, size, size)
-        out = self.model.get_image_features(image, return_dict=True)
-        self.shapes = [f.shape for f in out.fpn_hidden_states]
-        self.positions = out.fpn_position_encoding
-        return torch.cat([f.flatten() for f in out.fpn_hidden_states]).half()
+    @cached_property
+    def model(self) -> Any:
+        """Photos never need it, nor does a run whose answers are all kept."""
+        return load_sam(self.name, "Sam2VideoModel", dtype=self.dtype).to(self.device)
 
-    def unflatten(self, flat: Tensor) -> list[Tensor]:
-        """What `encode` gave, as the levels of the feature pyramid again."""
-        parts = flat.to(self.device).float().split([shape.numel() for shape in self.shapes])
-        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+    def encode(self, photo: np.ndarray, size: int) -> Features:
+        """For any object, and either direction of time."""
+        decoder = self.model.mask_decoder
+        image = sam_input(photo, self.device, size)  # (1, 3, size, size)
+        fine, middle, coarse = self.model.vision_encoder(image).fpn_hidden_states
+        return [decoder.conv_s0(fine), decoder.conv_s1(middle), coarse]
 
-    def track(self, frames: Iterable[Tensor], prompt: np.ndarray) -> Iterator[Tensor]:
-        """Follow the object that `prompt` marks in the first of some encoded frames.
+    def prompt(self, features: Features, mask: Tensor) -> Trace:
+        """Of a mask that is given: (1, 1, size, size) bool."""
+        mask = mask.to(self.device).float()
+        hint = self.model.mask_downsample(mask)  # (1, 1, size / 4, size / 4)
+        pointer = self.decode(features, features[-1], hint).pointer
+        return Trace(self.fuse(features, mask), pointer)
 
-        Yields logits (size / 4, size / 4) for each later frame; all negative where it is absent.
-        SAM 2 knows only their order, so frames may run backwards or skip.
-        """
-        from transformers import Sam2VideoInferenceSession
+    def find(self, features: Features, memory: Memory) -> Outline:
+        return self.decode(features, self.recall(features[-1], memory))
 
-        session = Sam2VideoInferenceSession(
-            inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
+    def nothing(self, outline: Outline) -> Outline:
+        """As if SAM 2 had said that the object is not visible."""
+        gone = torch.full_like(outline.logits, GONE)
+        return Outline(
+            gone, -outline.presence.abs(), outline.quality, self.model.no_object_pointer[0]
         )
-        cover = coverage(prompt, self.size)  # (1, 1, size, size)
-        session.add_mask_inputs(session.obj_id_to_idx(0), 0, cover > cover.max() / 2)
-        session.obj_with_new_inputs.append(0)
-        for step, flat in enumerate(frames):
-            features = {"vision_feats": self.unflatten(flat), "vision_pos_embeds": self.positions}
-            session.cache.cache_vision_features(step, features)
-            # Any `frame` selects the streaming mode; the cached features are read in its place.
-            out = self.model(session, frame_idx=step, frame=torch.empty(0))
-            stale = step - self.model.config.max_object_pointers_in_encoder  # never read again
-            recent = session.output_dict_per_obj[0]["non_cond_frame_outputs"]
-            for store in (recent, session.frames_tracked_per_obj[0], session.processed_frames):
-                store.pop(stale, None)
-            if step > 0:
-                yield out.pred_masks[0, 0].float().cpu()
+
+    def trace(self, features: Features, outline: Outline) -> Trace:
+        logits = F.interpolate(outline.logits, scale_factor=4, mode="bilinear")
+        hidden = (outline.presence <= 0) * self.model.occlusion_spatial_embedding_parameter
+        return Trace(
+            self.fuse(features, logits.sigmoid()) + hidden[..., None, None], outline.pointer
+        )
+
+    def fuse(self, features: Features, mask: Tensor) -> Tensor:
+        cfg = self.model.config
+        mask = mask * cfg.sigmoid_scale_for_mem_enc + cfg.sigmoid_bias_for_mem_enc
+        places, _ = self.model.memory_encoder(features[-1], mask)
+        return places
+
+    def recall(self, coarse: Tensor, memory: Memory) -> Tensor:
+        """The frame's features (1, 256, h, w), after they have attended to the memory."""
+        from transformers.models.sam2_video.modeling_sam2_video import get_1d_sine_pe
+
+        model = self.model
+        shape = coarse.shape
+        recent = list(memory.recent)
+
+        # Each remembered frame is a grid of tokens, brought to this frame's size, which are told
+        # their place and their age.
+        frames = [memory.prompt, *recent[: self.memories - 1]]
+        place = as_tokens(model.memory_encoder.position_encoding(shape, self.device, coarse.dtype))
+        ages = model.memory_temporal_positional_encoding  # the prompt's is the last
+        keys = [as_tokens(F.interpolate(t.places, shape[2:], mode="bilinear")) for t in frames]
+        positions = [place + ages[i - 1] for i in range(len(frames))]
+
+        # Each pointer is four more tokens.
+        pointers = torch.stack([trace.pointer for trace in [memory.prompt, *recent]])  # (P, 256)
+        steps_ago = torch.tensor([memory.age, *range(1, len(pointers))], device=self.device)
+        when = get_1d_sine_pe(steps_ago / (POINTERS - 1), pointers.shape[1])
+        when = model.temporal_positional_encoding_projection_layer(when)  # (P, 64)
+        keys.append(pointers.view(-1, 1, when.shape[1]))
+        positions.append(when.repeat_interleave(4, dim=0)[:, None])
+
+        rows, columns = (torch.arange(n, device=self.device) for n in shape[2:])
+        model.memory_attention.position_ids = torch.cartesian_prod(rows, columns).flip(1)  # x, y
+        here = model.vision_encoder.neck.position_encoding(shape, self.device, coarse.dtype)
+        tokens = model.memory_attention(
+            as_tokens(coarse), torch.cat(keys), as_tokens(here), torch.cat(positions), len(keys[-1])
+        )
+        return tokens[0, 0].T.reshape(shape)
+
+    def decode(self, features: Features, coarse: Tensor, hint: Tensor | None = None) -> Outline:
+        """The best of SAM 2's three masks. hint: a mask to go by, in place of the memory."""
+        model = self.model
+        model.prompt_encoder.image_embedding_size = coarse.shape[2:]
+        no_point = torch.zeros(1, 1, 1, 2, device=self.device)
+        no_label = torch.full((1, 1, 1), -1, device=self.device)
+        sparse, dense = model.prompt_encoder(no_point, no_label, None, hint)
+        places = model.get_image_wide_positional_embeddings()
+        logits, quality, tokens, presence = model.mask_decoder(
+            coarse, places, sparse, dense, True, features[:2]
+        )
+        best = quality.flatten().argmax(keepdim=True)
+        presence = presence.float().squeeze()
+        pointer = model.object_pointer_proj(tokens[0, 0, best])
+        return Outline(
+            logits=torch.where(presence > 0, logits[0, :, best].float(), GONE),
+            presence=presence,
+            quality=quality.max().float(),
+            pointer=torch.where(presence > 0, pointer, model.no_object_pointer)[0],
+        )
 
 
-class SamFootage(Footage):
-    """Memory does not grow with its length: `kept` frames' features wait in a file."""
-
-    def __init__(
-        self,
-        name: str,
-        read: Callable[[int], np.ndarray],
-        times: np.ndarray,
-        sam: VideoSam,
-        kept: int = KEPT,
-    ) -> None:
-        super().__init__(name, read, times)
-        self.sam = sam
-        self.kept = kept
-        with writing(cache_folder()):
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            self.store = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-        weakref.finalize(self, self.store.close)
-        self.held: dict[int, int] = {}  # slot in the file, which is a ring buffer -> frame
-        self.slot_bytes = 0
-
-    def holds(self, frame: int) -> bool:
-        return self.held.get(frame % self.kept) == frame
-
-    def encode_and_store(self, frame: int) -> None:
-        flat = self.sam.encode(self.read(frame)).cpu().numpy()
-        slot = frame % self.kept
-        self.slot_bytes = flat.nbytes
-        self.held[slot] = frame
-        with writing(cache_folder()):
-            self.store.seek(slot * self.slot_bytes)
-            self.store.write(flat.data)
-
-    def features(self, frame: int, backwards: bool = False) -> Tensor:
-        if not self.holds(frame):
-            first = max(0, frame - READ_BACK + 1) if backwards else frame
-            for i in range(first, frame + 1):
-                if not self.holds(i):
-                    self.encode_and_store(i)
-        slot = frame % self.kept
-        self.store.seek(slot * self.slot_bytes)
-        stored = bytearray(self.store.read(self.slot_bytes))
-        return torch.frombuffer(stored, dtype=torch.float16)
-
-    def follow(self, start: int, mask: np.ndarray, frames: Iterable[int]) -> Iterator[np.ndarray]:
-        """The masks in `frames` of the object that `mask` marks in frame `start`."""
-        encoded = (self.features(i, backwards=i < start) for i in chain([start], frames))
-        for logits in self.sam.track(encoded, mask):
-            logits = F.interpolate(logits[None, None], self.shape, mode="bilinear")  # (1, 1, H, W)
-            yield (logits[0, 0] > 0).numpy()
+def as_tokens(grid: Tensor) -> Tensor:
+    """(1, C, h, w) -> (h * w, 1, C)."""
+    return grid.flatten(2).permute(2, 0, 1)

@@ -99,7 +99,7 @@ def tasks_of(split: Split) -> set[str]:
 
 
 def photos_to_score(typed: Overrides, split: Split) -> Split:
-    refuse(typed, ["objects", "sequence", "memories"], "is for the video methods")
+    refuse(typed, ["objects", "sequence", "memories", "full_quality"], "is for the video methods")
     if not any(scene.queries() for scene in split.scenes):
         raise UserError(
             f"{describe(split)} has no object to look for in a second view; check its masks"

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from common.runtime import Runtime
-from formats.record import Scene
 
+Scene = TypeVar("Scene")
 Answer = TypeVar("Answer")
 # One scene can take days. A process that dies is still noticed, as its connections close.
 PATIENCE = timedelta(days=365)

@@ -18,8 +18,9 @@ from dit import DiTConfig, fresh_dit
 from flow import PAPER_SAMPLER, Prompt, SamplerConfig, XTrack, sample
 from formats.footage import Masklet
 from inference.chunks import XTracker, XTrackerConfig, prepare_for_inference
+from inference.follow import SamFootage
 from losses import FlowLossConfig
-from pretrained.sam_video import SamFootage, VideoSam
+from pretrained.sam_video import VideoSam
 from pretrained.vae import VAEConfig, WanVAE
 from render.dataset import rendered
 from scoring.videos import score_masklet
@@ -136,7 +137,7 @@ def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """Three objects through one chunk both ways, against a run of SAM 2 for each of the six."""
     preset = "paper" if runtime.device.type == "cuda" else "small"
     cfg = override(CurateConfig(), CURATE_PRESETS[preset])
-    sam = VideoSam(cfg.sam, runtime.device, cfg.memories, cfg.size)
+    sam = VideoSam(cfg.sam, runtime, cfg.memories)
     scene = rendered("demo videos").scenes[0]
     first, last = 0, 12
     frames = range(first + 1, last)
@@ -144,7 +145,7 @@ def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     tracks = [track for track in in_exo if track.shows(first) and track.shows(last)][:3]
 
     def footage() -> SamFootage:
-        return SamFootage("exo", scene.views["exo"], np.zeros(0), sam)
+        return SamFootage("exo", scene.views["exo"], np.zeros(0), sam, cfg.size)
 
     @torch.no_grad()
     def propagate(shared: SamFootage | None) -> Tensor:

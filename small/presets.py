@@ -137,6 +137,7 @@ SMALL_CURATION: Overrides = {
     "sam": "facebook/sam2.1-hiera-tiny",
     "size": 512,
     "memories": 3,
+    "quick": True,
     "vggt": "none",
     "dino": "facebook/dinov2-small",
 }

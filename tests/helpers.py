@@ -10,6 +10,7 @@ from conftest import USER_FILES, VECTORS
 from safetensors.torch import load_file
 
 from formats.record import Scene, Track
+from pretrained.sam_video import Outline
 from small.ccmp import SmallConfig
 from training.checkpoint import from_release, new_ccmp
 
@@ -44,16 +45,23 @@ class Still:
     """Repeats its prompt, so that its two passes disagree wherever the object has moved."""
 
     encoded = 0
+    device = torch.device("cpu")
 
     def __init__(self, *_):
         pass
 
-    def encode(self, photo):
+    def encode(self, photo, size):
         Still.encoded += 1
-        return torch.zeros(1, dtype=torch.float16)
+        return []
 
-    def track(self, frames, prompt):
-        return (torch.from_numpy(prompt - 0.5) for step, _ in enumerate(frames) if step)
+    def prompt(self, features, mask):
+        return mask - torch.tensor(0.5)
+
+    def find(self, features, memory):
+        return Outline(memory.prompt, torch.tensor(9.0), torch.tensor(1.0), None)
+
+    def trace(self, features, outline):
+        return None
 
 
 USER_FILES_EXPECTED = json.loads((USER_FILES / "expected.json").read_bytes())

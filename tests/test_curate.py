@@ -52,7 +52,7 @@ def thinned(source, keep, objects=(1, 2)):
 @pytest.fixture
 def quick(clips, tiny_dino, monkeypatch):
     monkeypatch.setattr("curate.VideoSam", Still)
-    return ["--data", thinned(clips, (0, 2, 5)), "--dino", tiny_dino, *EXACT]
+    return ["--data", thinned(clips, (0, 2, 5)), "--dino", tiny_dino, "--no-quick", *EXACT]
 
 
 def contents(folder):

@@ -1,0 +1,304 @@
+"""One object through one video with SAM 2, from a mask in one frame.
+
+`Follower` is SAM 2 as published: every frame, whole. `QuickFollower` is ours. It shows SAM 2 a
+window that moves with the object, which keeps a small object's detail at a fraction of the cost,
+and it leaves to optical flow (motion.py) the frames in which little happens.
+
+Boxes and windows are (2, 2): the corners [[x0, y0], [x1, y1]], in pixels.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.flags import flag
+from common.pixels import mask_tensor
+from formats import rle
+from formats.footage import Footage, Sighting
+from inference.motion import carry, is_still, thumbnail
+from pretrained.sam_video import Features, Memory, Outline, Trace, VideoSam
+
+READ_BACK = 16  # frames decoded together when time runs backwards, since video only plays forwards
+KEPT_PIXELS = 2**27  # bytes of decoded frames, for each video
+KEPT_FEATURES = 2**28  # bytes of whole frames' features; a GPU keeps a tenth of its memory
+
+CONTEXT = 1.7  # a window's sides, in lengths of the object
+SMALLEST_WINDOW = 64  # pixels
+SMALL_SIZE = 320  # SAM 2's input for a window that is tiny, or small and easy
+EASY = 0.9  # a confidence above which the next frame is taken to be easy
+SHAKY = 0.6  # one below which the whole frame is searched too
+SHAKY_PRESENCE = 2.0  # a logit below which the object may be leaving
+BACK_PRESENCE = 3.0  # what it then needs to count as back, since a look-alike gets nearly as much
+
+
+@dataclass(frozen=True)
+class FollowConfig:
+    """Following the object with SAM 2"""
+
+    full_quality: bool | None = flag(
+        None, "SAM 2's own 1024 pixels, on every whole frame (default: only on a GPU)"
+    )
+    memories: int | None = flag(
+        None, "frames that SAM 2 remembers (default: 4, or its own 7 at full quality)", 2, 7
+    )
+
+
+class Lead(NamedTuple):
+    """Where an earlier part of the same pass last saw the object."""
+
+    frame: int
+    mask: rle.RLE
+    is_lost: bool  # since then
+
+
+class SamFootage(Footage):
+    """Keeps its latest frames, and their features, for other objects and the way back."""
+
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[int], np.ndarray],
+        times: np.ndarray,
+        sam: VideoSam,
+        size: int,
+        quick: bool = False,
+    ) -> None:
+        """size: of SAM 2's input."""
+        super().__init__(name, read, times)
+        self.sam = sam
+        self.size = size
+        self.quick = quick
+        self.whole = np.array([(0, 0), self.shape[::-1]])
+
+        frames_kept = max(READ_BACK, KEPT_PIXELS // (3 * self.shape[0] * self.shape[1]))
+        read = self.read = lru_cache(frames_kept)(self.read)
+        room = KEPT_FEATURES
+        if sam.device.type == "cuda":
+            room = torch.cuda.get_device_properties(sam.device).total_memory // 10
+        features_kept = room // (8 * size * size)  # four numbers a pixel, of two bytes
+        self.features = lru_cache(features_kept)(lambda frame: sam.encode(read(frame), size))
+
+    def follow(
+        self, start: int, mask: np.ndarray, frames: range, lead: Lead | None = None
+    ) -> Iterator[tuple[int, Sighting]]:
+        """Each of `frames`, with the object that `mask` marks in frame `start`."""
+        if not frames:
+            return
+        follower = (QuickFollower if self.quick else Follower)(self, start, mask, lead)
+        for frame in self.reading(frames):
+            yield frame, follower.step(frame)
+
+    def reading(self, frames: range) -> Iterable[int]:
+        for i, frame in enumerate(frames):
+            if frames.step < 0 and i % READ_BACK == 0:
+                for earlier in frames[i : i + READ_BACK][::-1]:
+                    self.read(earlier)
+            yield frame
+
+
+class Look(NamedTuple):
+    """SAM 2's answer in one window of one frame."""
+
+    window: np.ndarray
+    features: Features
+    outline: Outline
+    seen: Sighting
+
+
+def inside(array: np.ndarray, window: np.ndarray) -> np.ndarray:
+    (x0, y0), (x1, y1) = window
+    return array[y0:y1, x0:x1]
+
+
+class Follower:
+    def __init__(
+        self, footage: SamFootage, start: int, mask: np.ndarray, lead: Lead | None
+    ) -> None:
+        self.footage = footage
+        self.sam = footage.sam
+        self.memory = Memory(self.trace_of(start, mask))
+        if lead and lead.frame != start:
+            self.memory.add(self.trace_of(lead.frame, rle.decode(lead.mask)))
+
+    def step(self, frame: int) -> Sighting:
+        look = self.look(frame, self.footage.whole, self.memory, self.footage.size)
+        self.memory.add(self.sam.trace(look.features, look.outline))
+        return look.seen
+
+    def is_whole(self, window: np.ndarray) -> bool:
+        return np.array_equal(window, self.footage.whole)
+
+    def encode(self, frame: int, window: np.ndarray, size: int) -> Features:
+        if self.is_whole(window) and size == self.footage.size:
+            return self.footage.features(frame)
+        return self.sam.encode(inside(self.footage.read(frame), window), size)
+
+    def window_for(self, mask: np.ndarray) -> np.ndarray:
+        return self.footage.whole
+
+    def trace_of(self, frame: int, mask: np.ndarray, window: np.ndarray | None = None) -> Trace:
+        """SAM 2's memory of a mask that is given."""
+        window = self.window_for(mask) if window is None else window
+        size = self.footage.size
+        cover = F.interpolate(
+            mask_tensor(inside(mask, window)), size, mode="bilinear", antialias=True
+        )
+        return self.sam.prompt(self.encode(frame, window, size), cover > cover.max() / 2)
+
+    def look(self, frame: int, window: np.ndarray, memory: Memory, size: int) -> Look:
+        features = self.encode(frame, window, size)
+        outline = self.sam.find(features, memory)
+        mask = self.mask_of(outline.logits, window)
+        confidence = outline.presence.sigmoid() * (outline.quality if mask else 1)
+        return Look(window, features, outline, Sighting(mask, round(confidence.item(), 3)))
+
+    def mask_of(self, logits: Tensor, window: np.ndarray) -> rle.RLE | None:
+        mask = np.zeros(self.footage.shape, bool, order="F")  # as RLE runs
+        part = inside(mask, window)
+        part[:] = (F.interpolate(logits, part.shape, mode="bilinear")[0, 0] > 0).cpu().numpy()
+        return rle.encode(mask) if part.any() else None
+
+
+class QuickFollower(Follower):
+    def __init__(
+        self, footage: SamFootage, start: int, mask: np.ndarray, lead: Lead | None
+    ) -> None:
+        self.extent = np.zeros(
+            2
+        )  # the object's width and height, which a cover shrinks only slowly
+        super().__init__(footage, start, mask, lead)
+        self.start = start, rle.encode(mask)
+        self.last = (lead.frame, lead.mask) if lead else self.start  # where it was last visible
+        self.is_lost = bool(lead and lead.is_lost)
+        self.box = rle.box(self.last[1])
+        self.extent = self.box[1] - self.box[0]
+        self.velocity = np.zeros(2)  # in pixels a frame
+        self.surprise = np.zeros(2)  # how far it has lately been from where it was expected
+
+        self.key: Look | None = None  # SAM 2's last answer, which the flow carries on
+        self.key_thumbnails: list[Tensor] = []
+        self.wide_memory: Memory | None = None  # of whole frames, while the object is in doubt
+
+    def step(self, frame: int) -> Sighting:
+        seen = self.carried(frame) or self.found(frame)
+        if seen.mask:
+            box = rle.box(seen.mask)
+            missed_by = abs(box - self.box - self.velocity).max(axis=0)
+            self.surprise = np.maximum(missed_by, 0.7 * self.surprise) * (not self.is_lost)
+            self.velocity = 0.7 * (box - self.box).mean(axis=0) * (not self.is_lost)
+            self.extent = np.maximum(box[1] - box[0], 0.9 * self.extent)
+            self.box = box
+            self.last = frame, seen.mask
+        self.is_lost = not seen.mask
+        return seen
+
+    def carried(self, frame: int) -> Sighting | None:
+        """The last answer, if it still holds."""
+        if not self.key:
+            return None
+        photo = self.footage.read(frame)
+        window = self.key.window
+        before = self.key_thumbnails
+        after = thumbnail(inside(photo, window))
+        if not self.key.seen.mask:
+            unchanged = is_still(before[0], after) and is_still(before[1], thumbnail(photo))
+            return self.key.seen if unchanged else None
+        logits = self.key.outline.logits.cpu()
+        moved = carry(logits, before[0], after)
+        if moved is logits:
+            return self.key.seen
+        mask = None if moved is None else self.mask_of(moved, window)
+        if not mask or self.is_cut_off(mask, window):
+            return None
+        return Sighting(mask, self.key.seen.confidence)
+
+    def found(self, frame: int) -> Sighting:
+        was_shaky = self.is_lost or bool(self.key and self.key.outline.presence < SHAKY_PRESENCE)
+        look = self.look_nearby(frame)
+        is_shaky = was_shaky or not look.seen.mask or look.seen.confidence < SHAKY
+        if is_shaky and not self.is_whole(look.window):
+            look = self.look_everywhere(frame, look)
+        else:
+            self.wide_memory = None
+        if self.is_lost and look.seen.mask and look.outline.presence < BACK_PRESENCE:
+            look = look._replace(outline=self.sam.nothing(look.outline), seen=Sighting(None, 0.4))
+
+        self.memory.add(self.sam.trace(look.features, look.outline))
+        photo = self.footage.read(frame)
+        self.key = look
+        self.key_thumbnails = [thumbnail(inside(photo, look.window))]
+        if not look.seen.mask:
+            self.key_thumbnails.append(thumbnail(photo))
+        return look.seen
+
+    def window_round(self, box: np.ndarray, margin: np.ndarray | float = 0) -> np.ndarray:
+        """SAM 2 stretches it to a square, so its sides differ by at most about two to one."""
+        picture = self.footage.whole[1]
+        extent = np.maximum(box[1] - box[0], self.extent)
+        extent = np.maximum(extent, extent.max() / 2)
+        sides = np.minimum(np.maximum(CONTEXT * extent + margin, SMALLEST_WINDOW), picture)
+        if sides.prod() > 0.6 * picture.prod():  # the whole is as sharp, and objects share it
+            return self.footage.whole
+        sides = sides.astype(int)
+        corner = (box.mean(axis=0) - sides / 2).clip(0, picture - sides).astype(int)
+        return np.array([corner, corner + sides])
+
+    def window_for(self, mask: np.ndarray) -> np.ndarray:
+        return self.window_round(rle.box(rle.encode(mask)))
+
+    def is_cut_off(self, mask: rle.RLE, window: np.ndarray) -> bool:
+        """Whether it reaches an edge of the window that is not the picture's."""
+        room = (rle.box(mask) - window) * [[1], [-1]]
+        is_close = room <= 0.015 * (window[1] - window[0])
+        return bool((is_close & (window != self.footage.whole)).any())
+
+    def look_nearby(self, frame: int) -> Look:
+        """Where the object should be by now, at the small size if that is enough."""
+        if self.is_lost:
+            window = self.window_round(self.box, margin=0.7 * self.extent.max())
+        else:
+            window = self.window_round(self.box + self.velocity, margin=1.5 * self.surprise)
+        area = (window[1] - window[0]).prod()
+        is_tiny = area < 2 * SMALLEST_WINDOW * 2 * SMALLEST_WINDOW
+        is_small = area < self.footage.whole[1].prod() / 4
+        was_easy = self.key and self.key.seen.mask and self.key.seen.confidence > EASY
+
+        full_size = self.footage.size
+        size = min(SMALL_SIZE, full_size) if is_tiny or (is_small and was_easy) else full_size
+        look = self.look(frame, window, self.memory, size)
+        if size < full_size and not is_tiny and look.seen.confidence < EASY - 0.1:
+            size = full_size
+            look = self.look(frame, window, self.memory, size)
+        for _ in range(2):
+            if look.seen.mask and self.is_cut_off(look.seen.mask, look.window):
+                window = self.window_round(rle.box(look.seen.mask), 0.4 * self.extent.max())
+                look = self.look(frame, window, self.memory, size)
+        return look
+
+    def wide_trace(self, frame: int, mask: rle.RLE) -> Trace:
+        return self.trace_of(frame, rle.decode(mask), self.footage.whole)
+
+    @cached_property
+    def wide_prompt(self) -> Trace:
+        return self.wide_trace(*self.start)
+
+    def look_everywhere(self, frame: int, nearby: Look) -> Look:
+        """The whole frame has a memory of its own. What it finds elsewhere is looked at closely."""
+        if not self.wide_memory:
+            self.wide_memory = Memory(self.wide_prompt)
+            if self.last != self.start:
+                self.wide_memory.add(self.wide_trace(*self.last))
+        wide = self.look(frame, self.footage.whole, self.wide_memory, self.footage.size)
+        self.wide_memory.add(self.sam.trace(wide.features, wide.outline))
+        if not wide.seen.mask or rle.iou(wide.seen.mask, nearby.seen.mask) > 0.5:
+            return nearby
+        window = self.window_round(rle.box(wide.seen.mask))
+        there = self.look(frame, window, self.memory, self.footage.size)
+        to_beat = nearby.seen.confidence + 0.05 if nearby.seen.mask else 0
+        return there if there.seen.mask and there.seen.confidence > to_beat else nearby

@@ -1,0 +1,266 @@
+"""Objects in a view where nobody has marked them: the matcher proposes, SAM 2 follows, frames vote.
+
+SAM 2 is sure-footed from frame to frame, but cannot start in a new view, and takes a look-alike for
+an object that has left. The matcher knows the object anywhere, but is often wrong in any one frame.
+So no single answer decides anything:
+
+1. Where an object is missing or in doubt, the matcher searches for it every few frames.
+2. SAM 2 follows each find both ways in time. Each unbroken stretch of its masks is a run.
+3. The matcher weighs some of a run's masks. Those votes, the nearer counting more, are the belief
+   in the run at each frame. SAM 2 gives up on a run that is clearly something else.
+4. In each frame, the runs choose in the order of belief: one run an object, and one object a thing.
+"""
+
+import math
+from dataclasses import dataclass, field
+from itertools import permutations
+
+import numpy as np
+
+from formats import rle
+from formats.footage import Sighting
+from inference.footage import MatchedFootage, MatchedMasklet, Reference
+from inference.looks import Looks
+
+# Votes and beliefs are log-odds that a run is of the object.
+VOTES = -3.0, 4.0  # the range of one vote
+RETURN_VOTE = 1.0  # SAM 2's own, for a run that it finds after a break
+SURE = 1.5  # a belief above which the view is not searched
+REFUTED = -1.0
+FAINT = 0.35  # of the belief in an object's best run: what its other runs need
+REACH = 16  # frames, at which a vote counts half
+WORTH_FOLLOWING = 0.25  # a find's confidence
+SOONEST, LATEST = 4, 64  # frames between two votes; searches are twice as often at the latest
+
+
+@dataclass(eq=False)
+class Run:
+    object: int
+    seen: dict[int, Sighting] = field(default_factory=dict)  # by frame, all visible
+    votes: list[tuple[int, float]] = field(default_factory=list)  # each with its frame
+    handicap: float = 0.0  # taken from its belief; infinite if the user says "not here" in it
+
+    def mask(self, frame: int) -> rle.RLE | None:
+        return self.seen[frame].mask if frame in self.seen else None
+
+    def vote(self, frame: int, log_odds: float) -> None:
+        self.votes.append((frame, float(np.clip(log_odds, *VOTES))))
+
+    def belief(self, frame: int) -> float:
+        """A mean of the votes, drawn towards 0 while they are few."""
+        frames, votes = np.array(self.votes).T
+        weights = 1 / (1 + abs(frames - frame) / REACH)
+        weights /= weights.max()
+        return float(weights @ votes / (weights.sum() + 0.3)) - self.handicap
+
+
+def logit(chance: float) -> float:
+    chance = min(max(chance, 1e-6), 1 - 1e-6)
+    return math.log(chance / (1 - chance))
+
+
+def continues(before: rle.RLE | None, after: rle.RLE | None) -> bool:
+    """Whether two frames' masks are near enough to be one thing in motion."""
+    if not before or not after:
+        return False
+    a = rle.box(before)
+    b = rle.box(after)
+    gap = np.maximum(a[0] - b[1], b[0] - a[1]).max()
+    return bool(gap < 0.03 * max(before["size"]))
+
+
+class ViewSearch:
+    def __init__(
+        self,
+        masklets: dict[int, MatchedMasklet],
+        looks: dict[int, Looks],
+        denied: set[tuple[int, int]],
+        visible_above: float,
+    ) -> None:
+        """masklets: to fill, by object. denied: each object and frame that is "not here"."""
+        self.masklets = masklets
+        self.looks = looks
+        self.denied = denied
+        self.enough = logit(visible_above)
+        self.any_masklet = next(iter(masklets.values()))
+        self.footage: MatchedFootage = self.any_masklet.footage
+        self.runs_at: dict[int, list[Run]] = {frame: [] for frame in self.any_masklet.frames}
+
+    def fill(self, first: int) -> None:
+        """first: the frame to search first."""
+        self.search(first, list(self.masklets), thorough=True)
+        for step in (1, -1):
+            self.search_on(first, self.any_masklet.beyond(first, step))
+        self.mark_down_look_alikes()
+        self.mark_down_the_faint()
+        for frame in self.runs_at:
+            for name, seen in self.choose(frame).items():
+                self.masklets[name].put(frame, seen)
+
+    def belief(self, name: int, frame: int) -> float:
+        own = [run.belief(frame) for run in self.runs_at[frame] if run.object == name]
+        return max(own, default=-math.inf)
+
+    def search_on(self, first: int, frames: range) -> None:
+        """The longer an object has been in doubt, the less often it is looked for."""
+        last_sure = dict.fromkeys(self.masklets, first)
+        last_search = first
+        searches = 0
+        for frame in frames:
+            for name in self.masklets:
+                if self.belief(name, frame) > SURE:
+                    last_sure[name] = frame
+            doubtful = [name for name in self.masklets if last_sure[name] != frame]
+            waited = min((abs(frame - last_sure[name]) for name in doubtful), default=0)
+            interval = np.clip(waited / 4, SOONEST, LATEST / 2)
+            is_due = abs(frame - last_search) >= interval and waited > 1
+            if doubtful and (is_due or frame == frames[-1]):
+                searches += 1
+                self.search(frame, doubtful, thorough=searches % 4 == 0)
+                last_search = frame
+
+    def search(self, frame: int, names: list[int], thorough: bool) -> None:
+        """thorough: or else only for what a rough answer shows, which may miss a tiny object."""
+        by_picture: dict[tuple[str, int], dict[int, Reference]] = {}
+        for name in names:
+            if (name, frame) not in self.denied:
+                reference = self.looks[name].reference(self.footage, frame)
+                by_picture.setdefault(reference.key[:2], {})[name] = reference
+
+        finds: dict[int, Sighting] = {}
+        for references in by_picture.values():
+            if not thorough:
+                rough = self.footage.search(frame, list(references.values()), rough=True)
+                promising = [
+                    n for n, s in zip(references, rough, strict=True) if self.is_new(n, frame, s)
+                ]
+                references = {name: references[name] for name in promising}
+            if references:
+                found = self.footage.search(frame, list(references.values()))
+                finds |= dict(zip(references, found, strict=True))
+        for name, seen in sorted(finds.items(), key=lambda find: -find[1].confidence):
+            if self.is_new(name, frame, seen):
+                self.grow(name, frame, seen)
+
+    def is_new(self, name: int, frame: int, find: Sighting) -> bool:
+        """Whether a find is worth following. One that a run has already is a vote for that run."""
+        if not find.mask or find.confidence < min(
+            WORTH_FOLLOWING, 1 / (1 + math.exp(-self.enough))
+        ):
+            return False
+        for run in self.runs_at[frame]:
+            if rle.iou(run.mask(frame), find.mask) > 0.5:
+                if run.object == name:
+                    run.vote(frame, self.log_odds(name, frame, find))
+                    return False
+                if run.belief(frame) > max(logit(find.confidence), self.enough):
+                    return False
+        return True
+
+    def log_odds(self, name: int, frame: int, find: Sighting) -> float:
+        assert find.mask
+        candidate = Reference(self.footage, frame, find.mask)
+        return self.looks[name].against_rivals(candidate, logit(find.confidence))
+
+    def grow(self, name: int, start: int, find: Sighting) -> None:
+        assert find.mask
+        first = Run(name)
+        first.vote(start, self.log_odds(name, start, find))
+        self.extend(first, start, find._replace(confidence=1.0))
+        for step in (1, -1) if first.belief(start) > min(REFUTED, self.enough) else ():
+            self.follow(first, start, find.mask, self.any_masklet.beyond(start, step))
+
+    def follow(self, run: Run, start: int, mask: rle.RLE, frames: range) -> None:
+        """Extend `run`, and make a new one after each break."""
+        unweighed: list[int] = []
+        interval = SOONEST
+        for frame, seen in self.footage.track(start, mask, frames):
+            if not continues(run.mask(frame - frames.step), seen.mask):
+                if unweighed:
+                    self.weigh(run, unweighed)
+                unweighed = []
+                if not seen.mask:
+                    if run.belief(frame) < self.enough:
+                        return
+                    continue
+                run = Run(run.object, votes=[(frame, RETURN_VOTE)])
+                interval = SOONEST
+            if self.has_been_here(run.object, frame, seen):
+                break
+            self.extend(run, frame, seen)
+            unweighed.append(frame)
+            if len(unweighed) >= interval:
+                self.weigh(run, unweighed)
+                unweighed = []
+                interval = min(2 * interval, LATEST) if run.belief(frame) > SURE else interval
+            if run.belief(frame) < min(REFUTED, self.enough):
+                return
+        if unweighed:
+            self.weigh(run, unweighed)
+
+    def has_been_here(self, name: int, frame: int, seen: Sighting) -> bool:
+        """Whether a run that is believed in has this mask already."""
+        return any(
+            run.object == name
+            and rle.iou(run.mask(frame), seen.mask) > 0.7
+            and run.belief(frame) > self.enough
+            for run in self.runs_at[frame]
+        )
+
+    def extend(self, run: Run, frame: int, seen: Sighting) -> None:
+        run.seen[frame] = seen
+        if (run.object, frame) in self.denied:
+            run.handicap = math.inf
+        self.runs_at[frame].append(run)
+        masklet = self.masklets[run.object]
+        if frame not in masklet.found:  # a first draft, in case the run is interrupted
+            masklet.put(frame, seen)
+
+    def weigh(self, run: Run, frames: list[int]) -> None:
+        """A vote on the largest of these masks, since a sliver says little."""
+        frame = max(reversed(frames), key=lambda i: rle.area(run.mask(i)))
+        mask = run.mask(frame)
+        assert mask
+        run.vote(frame, self.looks[run.object].weigh(Reference(self.footage, frame, mask)))
+
+    def mark_down_look_alikes(self) -> None:
+        """Two runs that are seen side by side are two things, and the weaker is not the object.
+
+        Nor is it elsewhere, unless it is more convincing there than it was beside the other.
+        """
+        beaten_at: dict[Run, list[float]] = {}
+        for frame, runs in self.runs_at.items():
+            for run, other in permutations(runs, 2):
+                belief = run.belief(frame)
+                is_apart = rle.iou(run.mask(frame), other.mask(frame)) < 0.1
+                if run.object == other.object and is_apart and belief < other.belief(frame):
+                    beaten_at.setdefault(run, []).append(belief)
+        for run, beliefs in beaten_at.items():
+            if len(beliefs) > 1:  # SAM 2 may stray for one frame
+                run.handicap += max(0, float(np.mean(beliefs)) + 1)
+
+    def mark_down_the_faint(self) -> None:
+        """Once the matcher has been sure of an object in this view, a lukewarm run is suspect."""
+        for name in self.masklets:
+            own = {run for runs in self.runs_at.values() for run in runs if run.object == name}
+            peaks = {run: max(run.belief(frame) for frame, _ in run.votes) for run in own}
+            best = max(peaks.values(), default=0)
+            for run in own:
+                if peaks[run] < FAINT * best:
+                    run.handicap += FAINT * max(best, 0)
+
+    def choose(self, frame: int) -> dict[int, Sighting]:
+        chosen = dict.fromkeys(self.masklets, Sighting(None, 0.0))
+        for run in sorted(self.runs_at[frame], key=lambda run: -run.belief(frame)):
+            if chosen[run.object].mask or run.handicap == math.inf:
+                continue
+            mask, confidence = run.seen[frame]
+            belief = run.belief(frame)
+            confidence = round(confidence / (1 + math.exp(-belief)), 3)
+            if any(rle.iou(mask, other.mask) > 0.5 for other in chosen.values()):
+                continue
+            if belief > self.enough:
+                chosen[run.object] = Sighting(mask, confidence)
+            elif confidence > chosen[run.object].confidence:
+                chosen[run.object] = Sighting(None, confidence)
+        return chosen

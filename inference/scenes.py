@@ -1,0 +1,176 @@
+"""Whole scenes: from the user's marks to every object's masks, in one scene or many."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from common.errors import UserError
+from common.files import fingerprint
+from formats import rle
+from formats.checksums import digest
+from formats.footage import Masklet
+from formats.frames import clock
+from formats.marks import Mark, MarkedScene
+from formats.notebook import Notebook
+from formats.results import check_unedited, is_written, review_lines, write_review, write_scene
+from formats.tracks import Tracks
+from inference.footage import MatchedFootage, Reference
+from inference.joint import joint
+from inference.query import outlined
+from inference.track import SamTracker
+from scoring.sharing import share_out
+
+NOTES = ".work"  # the folder of a run's notebooks
+
+
+def open_footage(
+    tracker: SamTracker, scene: MarkedScene, notebook: Notebook, fps: float | None
+) -> dict[str, MatchedFootage]:
+    """All the cameras start together. A frame folder runs at `fps`, or as the first video does."""
+    videos = [frames for frames in scene.views.values() if frames.times is not None]
+    footage = {}
+    for view, frames in scene.views.items():
+        times = clock(frames, videos[0] if videos else frames, fps)
+        key = f"{view} {fingerprint(scene.paths[view])}" if notebook.journal else ""
+        footage[view] = tracker.footage(view, frames.__getitem__, times, notebook, key)
+    return footage
+
+
+def with_masks(tracker: SamTracker, scene: MarkedScene) -> list[Mark]:
+    """Its marks, with SAM 2's masks for those that are boxes or points."""
+    marks = []
+    for mark in scene.marks:
+        if mark.clicks is not None or mark.box is not None:
+            photo = scene.views[mark.view][mark.frame]
+            what = f"object {scene.names[mark.object]} in {scene.name} {mark.view}"
+            mask = outlined(
+                photo, mark.clicks, mark.box, what, tracker.matcher.cfg.sam, tracker.runtime
+            )
+            mark = Mark(mark.object, mark.view, mark.frame, rle.encode(mask))
+        marks.append(mark)
+    return marks
+
+
+def check_marked(scene: MarkedScene, prompt: MarkedScene | None) -> None:
+    shown = {mark.object for mark in scene.marks if not mark.is_denial}
+    if prompt:
+        shown |= {mark.object for mark in prompt.marks if not mark.is_denial}
+    if not shown:
+        raise UserError(
+            f"scene {scene.name} has no marks; add a mask to it, or name a marked scene as --prompt"
+        )
+    for mark in scene.marks:
+        if mark.object not in shown:
+            raise UserError(
+                f"object {scene.names[mark.object]} is marked nowhere in {scene.name}; add a mask"
+            )
+
+
+def track_scene(
+    tracker: SamTracker,
+    scene: MarkedScene,
+    prompt: MarkedScene | None = None,
+    notebook: Notebook | None = None,
+    fps: float | None = None,
+    on_write: Callable[[Tracks], object] = lambda tracks: None,
+) -> Tracks:
+    """prompt: another scene, whose marks say which objects to look for. on_write: for progress."""
+    notebook = notebook or Notebook()
+    elsewhere: dict[int, list[Reference]] = {}
+    if prompt:
+        footage = open_footage(tracker, prompt, notebook, fps)
+        for mark in with_masks(tracker, prompt):
+            if mark.mask:
+                reference = Reference(footage[mark.view], mark.frame, mark.mask)
+                elsewhere.setdefault(mark.object, []).append(reference)
+
+    names = dict(sorted(((prompt.names if prompt else {}) | scene.names).items()))
+    tracks = Tracks(names, {}, with_masks(tracker, scene))
+    for view, video in open_footage(tracker, scene, notebook, fps).items():
+        frames = range(len(video.times))
+        tracks.masklets[view] = {
+            i: Masklet(video, frames, lambda _: on_write(tracks)) for i in names
+        }
+    with tracker.working():
+        joint(tracks.masklets, tracks.marks, tracker.matcher.cfg.visible_above, elsewhere)
+    return tracks
+
+
+def describe_inputs(scene: MarkedScene) -> Any:
+    """All that its result depends on, but for the settings."""
+    views = {view: fingerprint(path) for view, path in scene.paths.items()}
+    marks = [[x.tolist() if isinstance(x, np.ndarray) else x for x in mark] for mark in scene.marks]
+    place = str(next(iter(scene.paths.values())).parent.resolve())
+    return [place, views, marks, scene.names]
+
+
+@dataclass
+class Batch:
+    """Scenes into one output folder. Only what has changed since the last run is done again."""
+
+    tracker: SamTracker
+    prompt: MarkedScene | None
+    fps: float | None
+    coco: bool
+
+    def prompt_for(self, scene: MarkedScene) -> MarkedScene | None:
+        """The prompt may be one of the scenes."""
+        if not self.prompt:
+            return None
+        is_prompt = [path.resolve() for path in self.prompt.paths.values()] == [
+            path.resolve() for path in scene.paths.values()
+        ]
+        return None if is_prompt else self.prompt
+
+    def size(self, scene: MarkedScene) -> int:
+        """How many masks it needs."""
+        objects = scene.names | (self.prompt.names if self.prompt else {})
+        return len(objects) * sum(len(frames) for frames in scene.views.values())
+
+    def label(self, scene: MarkedScene, out: Path, bar: tqdm) -> None:
+        prompt = self.prompt_for(scene)
+        inputs = digest([describe_inputs(scene), prompt and describe_inputs(prompt), self.coco])
+        before = bar.n
+
+        def show_progress(tracks: Tracks) -> None:
+            found = [len(m.found) for view in tracks.masklets.values() for m in view.values()]
+            bar.update(before + sum(found) - bar.n)
+
+        if not is_written(out / scene.name, inputs):
+            check_unedited(out, scene.name)
+            notebook = Notebook(out / NOTES / f"{digest(scene.name)}.jsonl", self.tracker.settings)
+            tracks = track_scene(self.tracker, scene, prompt, notebook, self.fps, show_progress)
+            write_scene(out, scene, tracks, inputs, self.coco)
+        bar.update(before + self.size(scene) - bar.n)
+
+    def run(self, scenes: list[MarkedScene], out: Path) -> None:
+        """The ranks share the scenes. One that fails does not stop the others."""
+        runtime = self.tracker.runtime
+
+        def work(scene: MarkedScene, bar: tqdm) -> str | None:
+            try:
+                self.label(scene, out, bar)
+            except UserError as error:
+                return str(error)
+            return None
+
+        faults = share_out(scenes, work, self.size, runtime)
+        if not runtime.is_main:
+            return
+        done = [scene.name for scene, fault in zip(scenes, faults, strict=True) if not fault]
+        if done:
+            rows = write_review(out, done)
+            print(
+                "\n".join(
+                    [
+                        *review_lines(rows[:5]),
+                        f"labelled {len(done)} of {len(scenes)} scenes in {out}",
+                    ]
+                )
+            )
+        for fault in filter(None, faults):
+            raise UserError(fault)

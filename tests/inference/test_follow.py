@@ -1,0 +1,77 @@
+"""Optical flow between SAM 2's frames, and the window that follows the object."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from common.masks import jaccard
+from common.pixels import mask_tensor
+from common.runtime import DeviceConfig, choose_runtime
+from formats import rle
+from inference.follow import SamFootage
+from inference.match import MatchConfig
+from inference.motion import carry, thumbnail
+from pretrained.sam_video import VideoSam
+
+
+def texture(seed, side, low=0, high=255):
+    coarse = np.random.default_rng(seed).integers(low, high, (side // 12, side // 12, 3), np.uint8)
+    return np.array(Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC))
+
+
+def shot(x, y, seed=0, side=192):
+    """A bright square at (x, y), on a dull ground that stays still."""
+    photo = texture(seed, side, 40, 90)
+    mask = np.zeros((side, side), bool)
+    if x is not None:
+        photo[y : y + 72, x : x + 72] = texture(seed + 1, 72, 150, 255)
+        mask[y : y + 72, x : x + 72] = True
+    return photo, mask
+
+
+def carried(before, mask, after):
+    logits = carry(mask_tensor(mask) - 0.5, thumbnail(before), thumbnail(after))
+    return None if logits is None else (logits[0, 0] > 0).numpy()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_flow_carries_a_mask_with_a_panning_camera(seed):
+    shift = np.random.default_rng(seed).integers(-7, 8, 2)
+    photo, mask = shot(60, 60, seed)
+    moved = carried(photo, mask, np.roll(photo, shift, (0, 1)))
+    assert jaccard(moved, np.roll(mask, shift, (0, 1))) > 0.95
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_flow_never_passes_over_a_cover_or_a_jump(seed):
+    photo, mask = shot(20, 60, seed)
+    covered = photo.copy()
+    covered[60:132, 45:65] = 128, 60, 30
+    assert carried(photo, mask, covered) is None
+    assert carried(photo, mask, shot(100, 60, seed)[0]) is None
+    noisy = (photo + np.random.default_rng(seed).normal(0, 4, photo.shape)).clip(0, 255)
+    assert (carried(photo, mask, noisy.astype(np.uint8)) == mask).all()
+
+
+@torch.no_grad()
+def test_the_window_finds_an_object_that_jumps_out_of_it_and_still_frames_cost_nothing():
+    places = [(30, 30)] * 6 + [(360, 340)] * 3 + [(None, None)] * 3
+    shots = [shot(*place, side=480) for place in places]
+    runtime = choose_runtime(DeviceConfig("cpu"))
+    sam = VideoSam(MatchConfig().sam, runtime, memories=3)
+    read = []
+
+    def frame(i):
+        read.append(i)
+        return shots[i][0]
+
+    worked_on = set()
+    find = sam.find
+    sam.find = lambda *given: worked_on.add(read[-1]) or find(*given)
+    footage = SamFootage("", frame, np.arange(len(shots)), sam, 448, quick=True)
+    with runtime.autocast():
+        for i, seen in footage.follow(0, shots[0][1], range(1, len(shots))):
+            truth = rle.encode_unless_empty(shots[i][1])
+            assert rle.iou(seen.mask, truth) > 0.9 if truth else seen.mask is None
+    assert worked_on == {1, 6, 9}
