@@ -143,7 +143,8 @@ def evaluate_photos(
     def count(scene: Scene) -> int:
         return len(scene.queries())
 
-    rows, split = work_through(split, jobs, count, out / "progress", runtime)
+    threads = not (matcher.ttt and runtime.device.type == "cpu")  # or one would only wait
+    rows, split = work_through(split, jobs, count, out / "progress", runtime, threads)
     if runtime.is_main:
         results = [Result.from_json(row) for row in rows]
         if split.has_submission:

@@ -1,6 +1,8 @@
 """From two photos and a query to a mask. predict.py and evaluate.py both take this path."""
 
 import math
+import threading
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -91,6 +93,7 @@ class Matcher:
             on_gpu = runtime.device.type == "cuda"
             runtime = replace(runtime, dtype=torch.float16 if on_gpu else torch.float32)
         self.runtime = runtime
+        self.turn = threading.Lock()
         self.sam = load_image_sam(cfg.sam, runtime.device, runtime.dtype) if cfg.refine else None
 
     def steps(self) -> list[str]:
@@ -214,5 +217,7 @@ class Matcher:
         """
         if not masks:
             return []
-        with self.runtime.autocast():
+        # Threads take turns at a GPU, and at weights that test-time training changes.
+        side_by_side = self.runtime.device.type == "cpu" and not ttt
+        with nullcontext() if side_by_side else self.turn, self.runtime.autocast():
             return self.find(source, masks, target, ttt, shape or target.photo.shape[:2], rough)

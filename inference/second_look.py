@@ -10,7 +10,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.lazy import lazy
 from common.masks import box_of, tidy
 from common.pixels import coverage
 from common.runtime import Runtime
@@ -55,7 +56,7 @@ CROPS_KEPT = 32  # of each picture
 SHORTLIST = 10  # candidates that a query may look at closely
 BEHIND = 2.5  # a candidate is dropped once its score so far is this much below the best one's
 SMALL = 0.3  # of the part of the target that was searched: a smaller object is drawn again
-FEW_CELLS = 16  # across an outline of SAM's. More are enough, if it saw every pixel of the photo
+FEW_CELLS = 20  # across an outline of SAM's. More are enough, if it saw every pixel of the photo
 LEAST_LOG_ODDS = -10.0  # for an empty mask
 SURE = 2.0  # a score beyond which a rough answer needs no second look
 
@@ -72,19 +73,19 @@ class Thing:
     picture: Picture
     mask: np.ndarray  # over that picture, at any size
 
-    @cached_property
+    @lazy
     def patches(self) -> Tensor:
         """(N, D), of length 1."""
         features = self.picture.view.features[0].float().cpu()  # (D, h, w)
         return F.normalize(features.flatten(1).T, dim=1)
 
-    @cached_property
+    @lazy
     def inside(self) -> Tensor:
         """(N,) bool: the patches that it covers."""
         cover = coverage(self.mask, self.picture.view.grid).flatten()
         return cover >= 0.4 * cover.max()
 
-    @cached_property
+    @lazy
     def colours(self) -> Tensor:
         return object_colours(self.picture.photo, self.mask).float()
 
@@ -195,7 +196,7 @@ class SecondLookMatcher(Matcher):
     ) -> list[Match]:
         if not all(mask.any() for mask in masks):  # a dataset may list an empty mask
             marked = [mask for mask in masks if mask.any()]
-            rest = iter(self(source, marked, target, ttt, shape, rough))
+            rest = iter(self.find(source, marked, target, ttt, shape, rough) if marked else [])
             return [next(rest) if mask.any() else nothing(shape) for mask in masks]
 
         firsts = None
@@ -245,10 +246,10 @@ class SecondLookMatcher(Matcher):
         return score(self.judge.close, search.evidence[0, 0])
 
     def finer(self, picture: Picture) -> Picture:
-        """The picture with more of its photo's pixels, if it has more."""
+        """The picture with more of its photo's pixels, if it has many more."""
         size = self.model.cfg.size
         most = min(math.sqrt(picture.photo.size / 3), 1.5 * size, FINEST)
-        if most < 1.1 * size:
+        if most < 1.3 * size:
             return picture
         picture.finer = picture.finer or self.resized(picture.photo, int(most))
         return picture.finer
@@ -268,6 +269,7 @@ class SecondLookMatcher(Matcher):
         crop = outlined_part(target.photo, box)
         if not target.outliner or not np.array_equal(crop, target.outliner.crop):
             target.outliner = Outliner(self.sam, target.photo, crop)
+        target.outliner.by_points.clear()  # or an answer would depend on the searches before it
         return target.outliner
 
     def ask(self, thing: Thing, picture: Picture) -> Tensor:

@@ -17,7 +17,7 @@ from common.masks import box_of
 from pretrained.sam import Sam
 
 SMALLEST_CROP = 96  # pixels
-WINDOW = 224  # pixels; SAM 2 pads an input that is no multiple of this
+SIZE = 448  # pixels, of SAM 2's input. Its windows fit this exactly, and would pad 512
 WHOLE = np.array([[0, 0], [1, 1]])
 
 
@@ -100,13 +100,6 @@ def soft_iou(masks: Tensor, belief: Tensor) -> Tensor:
     return shared / (masks.sum((-2, -1)) + belief.sum((-2, -1)) - shared + 1e-6)
 
 
-def input_size(side: int) -> int:
-    """SAM 2's, for a crop of this many pixels. Its cost grows faster than its area."""
-    if side <= WINDOW:
-        return 2 * WINDOW
-    return 3 * WINDOW if side <= 3 * WINDOW else 4 * WINDOW
-
-
 def outlined_part(photo: np.ndarray, box: np.ndarray) -> np.ndarray:
     """The crop in which SAM 2 outlines what lies in a box."""
     return surroundings(photo, box, context=1.4)[1]
@@ -115,13 +108,25 @@ def outlined_part(photo: np.ndarray, box: np.ndarray) -> np.ndarray:
 class Outliner:
     """SAM 2's view of a crop of a photo. Any number of outlines can share it."""
 
-    def __init__(self, sam: Sam, photo: np.ndarray, crop: np.ndarray, size: int = 0) -> None:
+    def __init__(self, sam: Sam, photo: np.ndarray, crop: np.ndarray, size: int = 2 * SIZE) -> None:
         pixels = cut(photo, crop)
-        size = size or input_size(max(pixels.shape))
+        if max(pixels.shape) <= SIZE / 4:  # SAM's masks have a quarter of its input's side
+            size = SIZE
         self.crop = crop
         self.sam = sam
         self.embedding = sam.embed(pixels, size)
         self.side = size // 4
+        self.by_points: list[tuple[Tensor, Tensor]] = []  # what SAM has proposed for points
+
+    def at_point(self, point: np.ndarray) -> tuple[Tensor, Tensor]:
+        """SAM's proposals. A point that lies in all three of an earlier point's gets the same."""
+        point = within(point, self.crop)
+        x, y = (point[0] * self.side).astype(int).clip(0, self.side - 1)
+        for logits, quality in self.by_points:
+            if (logits[:, y, x] > 0).all():
+                return logits, quality
+        self.by_points.append(self.sam.propose(self.embedding, points=point))
+        return self.by_points[-1]
 
     def seen(self, belief: Tensor) -> Tensor:
         """A belief on the grid of SAM's masks."""
@@ -138,7 +143,7 @@ class Outliner:
         if box is not None:
             proposals.append(self.sam.propose(self.embedding, box=within(box, self.crop)))
         if point is not None:
-            proposals.append(self.sam.propose(self.embedding, points=within(point, self.crop)))
+            proposals.append(self.at_point(point))
         logits = torch.cat([logits for logits, _ in proposals])  # (K, side, side)
         quality = torch.cat([quality for _, quality in proposals])  # (K,)
         regions = []
@@ -160,7 +165,7 @@ def redraw(sam: Sam, photo: np.ndarray, mask: np.ndarray) -> Region:
     """An outline that SAM drew from afar, drawn again from close by."""
     belief = torch.from_numpy(mask).float()
     box = box_of(mask)
-    outliner = Outliner(sam, photo, outlined_part(photo, box), 2 * WINDOW)
+    outliner = Outliner(sam, photo, outlined_part(photo, box), SIZE)
     logits, crop = outliner.outlines([belief], box, brightest(belief))[0]
     vote = 3 * (outliner.seen(belief) - 0.5)  # the first outline decides where SAM is now unsure
     return Region(logits.clamp(-6, 6) + vote, crop)

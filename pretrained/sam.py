@@ -1,5 +1,6 @@
 """SAM 2 on pictures, through transformers, without its processors' torchvision."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -20,6 +21,7 @@ from pretrained.linear import Linear
 from pretrained.weights import locate, read_safetensors
 
 SIZE = 512  # SAM 2 was trained at 1024, and tracks nearly as well at a fifth of the cost
+DECODING = threading.Lock()  # the embedding's size is a setting of the model, which threads share
 
 
 def sam_attention(
@@ -135,9 +137,12 @@ class Sam:
         self.device = device
 
     def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
-        """Three feature maps. The weights fit any size, but transformers must be told of it."""
-        self.model.backbone_feature_sizes = feature_sizes(size)
-        return self.model.get_image_embeddings(sam_input(photo, self.device, size))
+        """Three feature maps (1, C, h, w). The weights fit any size."""
+        image = sam_input(photo, self.device, size)
+        levels = self.model.get_image_features(image, return_dict=True).fpn_hidden_states
+        levels[-1] = levels[-1] + self.model.no_memory_embedding  # each is (h * w, 1, C)
+        grids = zip(levels, feature_sizes(size), strict=True)
+        return [level.permute(1, 2, 0).unflatten(2, grid) for level, grid in grids]
 
     def propose(
         self,
@@ -152,7 +157,6 @@ class Sam:
         box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
         labels: (n,), 1 for a point on the object, the default, and 0 for one off it.
         """
-        self.model.prompt_encoder.image_embedding_size = embedding[-1].shape[2:]
         prompts = {}
         if box is not None:
             prompts["input_boxes"] = torch.tensor(box * SIZE).float().view(1, 1, 4)
@@ -161,7 +165,9 @@ class Sam:
             labels = np.ones(len(points)) if labels is None else labels
             prompts["input_labels"] = torch.tensor(labels).int().view(1, 1, -1)
         prompts = {key: value.to(self.device) for key, value in prompts.items()}
-        out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
+        with DECODING:
+            self.model.prompt_encoder.image_embedding_size = embedding[-1].shape[2:]
+            out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
         return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()
 
 

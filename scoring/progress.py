@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -14,6 +15,7 @@ from common.runtime import Runtime
 from formats.checksums import Read, digest, outline, still_gives, watching
 from formats.journal import Journal
 from formats.record import Scene, Split
+from scoring.lanes import in_two_lanes, suits_two_lanes
 from scoring.sharing import share_out
 
 Jobs = Iterable[tuple[str, Callable[[], list[Any]]]]  # a name, and work that gives rows for JSON
@@ -38,13 +40,17 @@ def finished_jobs(journal: Journal, scene: Scene) -> dict[str, list[Any]]:
     return {}
 
 
-def work_on(jobs: Callable[[Scene], Jobs], folder: Path, scene: Scene, bar: tqdm) -> Worked:
+def work_on(
+    jobs: Callable[[Scene], Jobs], folder: Path, stop: Event, scene: Scene, bar: tqdm
+) -> Worked:
     journal = Journal(folder / f"{digest(scene.name)}.jsonl", [scene.name, outline(scene)])
     done = finished_jobs(journal, scene)
     rows = []
     fault = None
     with watching(scene) as noted:
         for name, work in jobs(scene):
+            if stop.is_set():
+                break
             if name not in done:
                 try:
                     done[name] = json.loads(json.dumps(work()))  # as a resumed run would read them
@@ -65,15 +71,22 @@ def work_through(
     count: Callable[[Scene], int],
     folder: Path,
     runtime: Runtime,
+    threads: bool = False,
 ) -> tuple[list[Any], Split]:
     """The ranks share the scenes. All return every row, in order, as JSON gives it back, and the
     split with whatever could not be read listed as skipped.
 
     count: how many rows a scene will give.
+    threads: whether two scenes' jobs may run at once in one process.
     """
     if any(folder.glob("*.jsonl")):
         runtime.print0("resuming: results are kept where their pictures and masks are the same")
-    worked = share_out(split.scenes, partial(work_on, jobs, folder), count, runtime)
+    stop = Event()
+    work = partial(work_on, jobs, folder, stop)
+    if threads and suits_two_lanes(split.scenes, count, runtime):
+        worked = in_two_lanes(split.scenes, work, count, stop)
+    else:
+        worked = share_out(split.scenes, work, count, runtime)
     every_row = []
     skipped = dict(split.skipped)
     for scene, (rows, fault) in zip(split.scenes, worked, strict=True):

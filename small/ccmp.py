@@ -2,13 +2,13 @@
 
 import copy
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.flags import flag
+from common.lazy import lazy
 from losses import LossConfig
 from model import CCMP, Input, ModelConfig, Pair, SplitCCMP, View
 from pretrained.convnext import ConvNeXt
@@ -51,7 +51,7 @@ class FrozenView(View):
     def appearance(self) -> Appearance:
         return self.frozen_pass[1]
 
-    @cached_property
+    @lazy
     def frozen_pass(self) -> tuple[Tensor, Appearance]:
         vit = self.model.extractor
         cfg = self.model.cfg
@@ -77,7 +77,7 @@ class CuedPair(Pair):
     source: FrozenView
     target: FrozenView
 
-    @cached_property
+    @lazy
     def affinity(self) -> Affinity:
         return Affinity(self.source.appearance, self.target.appearance)
 

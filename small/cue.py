@@ -6,12 +6,12 @@ query, so the cycle loss and test-time training work unchanged.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.lazy import lazy
 from small.colour import colour_bins
 
 TEMPERATURE = 0.03  # of a softmax over cosines
@@ -41,29 +41,29 @@ class Appearance:
     late: Tensor  # (B, D, h, w)
     cells: int
 
-    @cached_property
+    @lazy
     def grid(self) -> tuple[int, int]:
         return self.late.shape[2], self.late.shape[3]
 
-    @cached_property
+    @lazy
     def cell_grid(self) -> tuple[int, int]:
         return self.grid[0] * self.cells, self.grid[1] * self.cells
 
-    @cached_property
+    @lazy
     def units(self) -> list[Tensor]:
         """Early and late features of length 1, each (B, N, D)."""
         return [F.normalize(f.float().flatten(2).mT, dim=-1) for f in (self.early, self.late)]
 
-    @cached_property
+    @lazy
     def joint(self) -> Tensor:
         return torch.cat(self.units, dim=-1) / 2**0.5
 
-    @cached_property
+    @lazy
     def centred(self) -> Tensor:
         """X of the regression, (B, N, 2D)."""
         return self.joint - self.joint.mean(1, keepdim=True)
 
-    @cached_property
+    @lazy
     def ridge_factor(self) -> Tensor:
         """L, with L L^T = X^T X + lambda I, or X X^T + lambda I if that is the smaller."""
         x = self.centred
@@ -82,12 +82,12 @@ class Appearance:
 
         return x.mT @ solve(y) if x.shape[1] < x.shape[2] else solve(x.mT @ y)
 
-    @cached_property
+    @lazy
     def colour_bins(self) -> Tensor:
         """(B, cells of the picture, 196)."""
         return colour_bins(shrink(self.image, self.cell_grid).flatten(2))
 
-    @cached_property
+    @lazy
     def histogram(self) -> Tensor:
         """(B, 1, 196)."""
         return self.colour_bins.mean(1, keepdim=True)

@@ -262,6 +262,7 @@ def kill_evaluation(monkeypatch, flags, after):
         return predict_instant(matcher, scene, *arguments)
 
     monkeypatch.setattr(evaluate, "predict_instant", counted)
+    monkeypatch.setattr("scoring.progress.suits_two_lanes", lambda *_: False)  # for a fixed order
     stop = after + 1
     with pytest.raises(KeyboardInterrupt):
         run("evaluate", *flags)

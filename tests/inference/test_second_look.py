@@ -7,6 +7,7 @@ from common.masks import jaccard, pieces
 from common.runtime import Runtime
 from formats.folders import read_folders
 from inference.candidates import all_candidates
+from inference.judge import score
 from inference.match import MatchConfig
 from inference.second_look import SecondLookMatcher
 from inference.start import load_matcher
@@ -113,3 +114,24 @@ def test_with_ttt_every_candidate_comes_from_the_adapted_weights(matcher, scene,
     before, adapted, after = heats
     assert torch.equal(before, after)
     assert ((adapted - before).abs().amax((1, 2)) > 0.1).all()  # both the first and the finer
+
+
+@torch.no_grad()
+def test_dropping_hopeless_candidates_leaves_the_best_one_and_its_evidence(matcher, scene):
+    ego, exo, asked, _ = scene
+    source, target = matcher.picture(ego), matcher.picture(exo)
+    whole = matcher.search(source, asked, target).evidence
+    short = matcher.search(source, asked, target, behind=1).evidence
+    assert all(short[pair] == whole[pair] for pair in short)
+    assert len(short) < len(whole)
+    assert max(whole, key=lambda pair: score(matcher.judge.close, whole[pair])) in short
+
+
+def test_a_trackers_mask_is_weighed_and_the_querys_crop_is_made_once(matcher, scene):
+    ego, exo, asked, truths = scene
+    source, target = matcher.picture(ego), matcher.picture(exo)
+    right = matcher.log_odds(source, asked[0], target, truths[0], None)
+    [crop] = source.crops.values()
+    for wrong in (truths[1], truths[1] & False):
+        assert matcher.log_odds(source, asked[0], target, wrong, None) < min(0, right)
+    assert [*map(id, source.crops.values())] == [id(crop)] and right > 0

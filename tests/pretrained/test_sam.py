@@ -4,7 +4,7 @@ import torch
 
 from common.errors import UserError
 from inference.match import MatchConfig
-from pretrained.sam import Sam, load_sam
+from pretrained.sam import SIZE, Sam, load_sam, sam_input
 
 
 @torch.no_grad()
@@ -17,6 +17,8 @@ def test_sam_gives_what_transformers_own_does_at_each_size(monkeypatch):
         photo = np.random.default_rng(seed).integers(0, 255, (12, 16, 3), np.uint8)
         masks = [sam.propose(sam.embed(photo, size), box) for sam in (ours, theirs)]
         torch.testing.assert_close(*masks, atol=1e-3, rtol=1e-3)
+    expected = theirs.model.get_image_embeddings(sam_input(photo, theirs.device, SIZE))
+    torch.testing.assert_close(ours.embed(photo), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_a_size_that_the_encoder_cannot_halve_five_times_is_refused():

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from dataclasses import replace
 from datetime import timedelta
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from helpers import coded_scene
 
@@ -31,7 +33,7 @@ def forked(function, *arguments):
     return process
 
 
-def sums(scenes, on_work):
+def sums(scenes, on_work, threads=False):
     """Two jobs a scene, each of which reads one picture and one mask."""
 
     def work(scene, frame):
@@ -42,7 +44,7 @@ def sums(scenes, on_work):
         return [(str(frame), partial(work, scene, frame)) for frame in (0, 1)]
 
     split = Split("", "folders", scenes)
-    return work_through(split, jobs, lambda scene: 2, Path("progress"), Runtime())[0]
+    return work_through(split, jobs, lambda scene: 2, Path("progress"), Runtime(), threads)[0]
 
 
 @pytest.mark.parametrize("change", ["picture", "mask", "labelled frames"])
@@ -61,6 +63,48 @@ def test_a_scene_is_done_again_once_if_it_has_changed(change):
     assert sums(scenes, worked.append) == second
     assert worked == ["1", "1"]
     assert (second == first) == (change == "labelled frames")
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_two_scenes_run_at_once_on_half_of_the_threads_each(two_threads):
+    both = threading.Barrier(2, timeout=20)
+    shares = set()
+
+    def meet(name):
+        both.wait()
+        shares.add(torch.get_num_threads())
+
+    scenes = [coded_scene(number) for number in range(4)]
+    rows = sums(scenes, meet, threads=True)
+    assert shares == {1} and torch.get_num_threads() == 2
+    assert rows == sums(scenes, pytest.fail) and len(rows) == 8  # all were kept, in order
+
+
+def test_an_error_in_one_lane_stops_the_other_and_keeps_its_job(two_threads, monkeypatch):
+    stop = threading.Event()
+    monkeypatch.setattr("scoring.progress.Event", lambda: stop)
+    both = threading.Barrier(2, timeout=20)
+
+    def fail_in_the_first(name):
+        both.wait()
+        if name == "0":
+            raise OSError("the disk is full")
+        stop.wait(20)
+
+    scenes = [coded_scene(number) for number in range(2)]
+    with pytest.raises(OSError, match="the disk is full"):
+        sums(scenes, fail_in_the_first, threads=True)
+    stop.clear()
+    worked = []
+    sums(scenes, worked.append)
+    assert worked == ["0", "0", "1"]
 
 
 @needs_fork
