@@ -21,7 +21,7 @@ from common.flags import flag
 from common.pixels import mask_tensor
 from formats import rle
 from formats.footage import Footage, Sighting
-from inference.motion import carry, is_still, thumbnail
+from inference.motion import carry, has_moved, is_still, thumbnail
 from pretrained.sam_video import Features, Memory, Outline, Trace, VideoSam
 
 READ_BACK = 16  # frames decoded together when time runs backwards, since video only plays forwards
@@ -77,12 +77,17 @@ class SamFootage(Footage):
         self.whole = np.array([(0, 0), self.shape[::-1]])
 
         frames_kept = max(READ_BACK, KEPT_PIXELS // (3 * self.shape[0] * self.shape[1]))
-        read = self.read = lru_cache(frames_kept)(self.read)
+        read = self.read = self.decoded = lru_cache(frames_kept)(self.read)
         room = KEPT_FEATURES
         if sam.device.type == "cuda":
             room = torch.cuda.get_device_properties(sam.device).total_memory // 10
         features_kept = room // (8 * size * size)  # four numbers a pixel, of two bytes
         self.features = lru_cache(features_kept)(lambda frame: sam.encode(read(frame), size))
+
+    def forget(self) -> None:
+        """Free what is kept, while other videos are worked on."""
+        self.features.cache_clear()
+        self.decoded.cache_clear()
 
     def follow(
         self, start: int, mask: np.ndarray, frames: range, lead: Lead | None = None
@@ -220,17 +225,20 @@ class QuickFollower(Follower):
 
     def found(self, frame: int) -> Sighting:
         was_shaky = self.is_lost or bool(self.key and self.key.outline.presence < SHAKY_PRESENCE)
-        look = self.look_nearby(frame)
-        is_shaky = was_shaky or not look.seen.mask or look.seen.confidence < SHAKY
-        if is_shaky and not self.is_whole(look.window):
-            look = self.look_everywhere(frame, look)
+        photo = self.footage.read(frame)
+        if self.is_lost and self.key and has_moved(self.key_thumbnails[1], thumbnail(photo)):
+            look = self.look_everywhere(frame, None)  # where it was lost means nothing now
         else:
-            self.wide_memory = None
+            look = self.look_nearby(frame)
+            is_shaky = was_shaky or not look.seen.mask or look.seen.confidence < SHAKY
+            if is_shaky and not self.is_whole(look.window):
+                look = self.look_everywhere(frame, look)
+            else:
+                self.wide_memory = None
         if self.is_lost and look.seen.mask and look.outline.presence < BACK_PRESENCE:
             look = look._replace(outline=self.sam.nothing(look.outline), seen=Sighting(None, 0.4))
 
         self.memory.add(self.sam.trace(look.features, look.outline))
-        photo = self.footage.read(frame)
         self.key = look
         self.key_thumbnails = [thumbnail(inside(photo, look.window))]
         if not look.seen.mask:
@@ -288,7 +296,7 @@ class QuickFollower(Follower):
     def wide_prompt(self) -> Trace:
         return self.wide_trace(*self.start)
 
-    def look_everywhere(self, frame: int, nearby: Look) -> Look:
+    def look_everywhere(self, frame: int, nearby: Look | None) -> Look:
         """The whole frame has a memory of its own. What it finds elsewhere is looked at closely."""
         if not self.wide_memory:
             self.wide_memory = Memory(self.wide_prompt)
@@ -296,9 +304,13 @@ class QuickFollower(Follower):
                 self.wide_memory.add(self.wide_trace(*self.last))
         wide = self.look(frame, self.footage.whole, self.wide_memory, self.footage.size)
         self.wide_memory.add(self.sam.trace(wide.features, wide.outline))
-        if not wide.seen.mask or rle.iou(wide.seen.mask, nearby.seen.mask) > 0.5:
+        if not wide.seen.mask:
+            return nearby or wide
+        if nearby and rle.iou(wide.seen.mask, nearby.seen.mask) > 0.5:
             return nearby
         window = self.window_round(rle.box(wide.seen.mask))
         there = self.look(frame, window, self.memory, self.footage.size)
-        to_beat = nearby.seen.confidence + 0.05 if nearby.seen.mask else 0
-        return there if there.seen.mask and there.seen.confidence > to_beat else nearby
+        if not nearby or not nearby.seen.mask:
+            return there
+        is_better = there.seen.mask and there.seen.confidence > nearby.seen.confidence + 0.05
+        return there if is_better else nearby

@@ -53,7 +53,11 @@ class MatchedFootage(SamFootage):
         self.notebook = notebook
         self.key = key
         read = self.read
-        self.picture = lru_cache(3)(lambda frame: matcher.picture(read(frame)))
+        self.picture = lru_cache(8)(lambda frame: matcher.picture(read(frame)))
+
+    def forget(self) -> None:
+        super().forget()
+        self.picture.cache_clear()
 
     def track(self, start: int, mask: rle.RLE, frames: range) -> Iterator[tuple[int, Sighting]]:
         """As `follow`. Each leg needs only the prompt, and where the last leg left the object."""

@@ -11,7 +11,7 @@ from itertools import combinations, pairwise, zip_longest
 from formats import rle
 from formats.footage import Sighting
 from formats.marks import Mark
-from inference.footage import MatchedMasklet, Reference
+from inference.footage import MatchedFootage, MatchedMasklet, Reference
 from inference.looks import Looks
 from inference.runs import ViewSearch, continues
 
@@ -25,6 +25,10 @@ DIP = 0.6  # a confidence below which SAM 2 may have slipped onto something else
 
 def shown(marks: Marks) -> dict[int, rle.RLE]:
     return {frame: mask for frame, mask in sorted(marks.items()) if mask}
+
+
+def footage_of(masklets: dict[int, MatchedMasklet]) -> MatchedFootage:
+    return next(iter(masklets.values())).footage
 
 
 def follow_marks(masklet: MatchedMasklet, marks: Marks) -> Iterator[None]:
@@ -133,6 +137,7 @@ def joint(
             pass
         for name in own:
             correct(objects[name], said[view][name], is_home=True)
+        footage_of(objects).forget()
 
     looks = {name: Looks(given, None) for name, given in (elsewhere or {}).items()}
     for name, mark in first.items():
@@ -146,6 +151,7 @@ def joint(
         if sought:
             search_view(sought, said[view], looks, start, visible_above)
         separate(objects, said[view])
+        footage_of(objects).forget()
 
 
 def search_view(
@@ -155,7 +161,7 @@ def search_view(
     time: float,
     visible_above: float,
 ) -> None:
-    footage = next(iter(masklets.values())).footage
+    footage = footage_of(masklets)
     frames = next(iter(masklets.values())).frames
 
     denied = {(n, frame) for n in masklets for frame, mask in marks[n].items() if not mask}

@@ -73,3 +73,8 @@ def carry(logits: Tensor, before: Tensor, after: Tensor) -> Tensor | None:
 
 def is_still(before: Tensor, after: Tensor) -> bool:
     return not changed(before, after).any()
+
+
+def has_moved(before: Tensor, after: Tensor) -> bool:
+    """Whether the camera has, and not just something in front of it."""
+    return bool(changed(before, after).float().mean() > 0.25)

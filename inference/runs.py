@@ -14,6 +14,7 @@ So no single answer decides anything:
 import math
 from dataclasses import dataclass, field
 from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,35 +24,44 @@ from inference.footage import MatchedFootage, MatchedMasklet, Reference
 from inference.looks import Looks
 
 # Votes and beliefs are log-odds that a run is of the object.
-VOTES = -3.0, 4.0  # the range of one vote
+VOTES = -2.0, 4.0  # the range of one vote: the matcher misses more often than it invents
 RETURN_VOTE = 1.0  # SAM 2's own, for a run that it finds after a break
 SURE = 1.5  # a belief above which the view is not searched
-REFUTED = -1.0
+REFUTED = -1.0  # one below which SAM 2 gives up
 FAINT = 0.35  # of the belief in an object's best run: what its other runs need
 REACH = 16  # frames, at which a vote counts half
 WORTH_FOLLOWING = 0.25  # a find's confidence
-SOONEST, LATEST = 4, 64  # frames between two votes; searches are twice as often at the latest
+SOONEST = 4  # frames between two votes, or two searches, at first
+LATEST = 128  # and at most
+LATEST_IF_MISSING = 32
+
+
+class Vote(NamedTuple):
+    frame: int
+    log_odds: float
+    area: int  # of the run's mask there
 
 
 @dataclass(eq=False)
 class Run:
     object: int
     seen: dict[int, Sighting] = field(default_factory=dict)  # by frame, all visible
-    votes: list[tuple[int, float]] = field(default_factory=list)  # each with its frame
+    votes: list[Vote] = field(default_factory=list)
     handicap: float = 0.0  # taken from its belief; infinite if the user says "not here" in it
 
     def mask(self, frame: int) -> rle.RLE | None:
         return self.seen[frame].mask if frame in self.seen else None
 
     def vote(self, frame: int, log_odds: float) -> None:
-        self.votes.append((frame, float(np.clip(log_odds, *VOTES))))
+        bounded = float(np.clip(log_odds, *VOTES))
+        self.votes.append(Vote(frame, bounded, rle.area(self.mask(frame))))
 
     def belief(self, frame: int) -> float:
-        """A mean of the votes, drawn towards 0 while they are few."""
-        frames, votes = np.array(self.votes).T
-        weights = 1 / (1 + abs(frames - frame) / REACH)
+        """A mean of the votes, drawn towards 0 while they are few. A sliver's counts little."""
+        frames, log_odds, areas = np.array(self.votes).T
+        weights = np.minimum(areas / np.median(areas), 1) / (1 + abs(frames - frame) / REACH)
         weights /= weights.max()
-        return float(weights @ votes / (weights.sum() + 0.3)) - self.handicap
+        return float(weights @ log_odds / (weights.sum() + 0.3)) - self.handicap
 
 
 def logit(chance: float) -> float:
@@ -104,20 +114,25 @@ class ViewSearch:
     def search_on(self, first: int, frames: range) -> None:
         """The longer an object has been in doubt, the less often it is looked for."""
         last_sure = dict.fromkeys(self.masklets, first)
-        last_search = first
+        last_search = dict.fromkeys(self.masklets, first)
         searches = 0
-        for frame in frames:
+        for frame in [*frames[SOONEST - 1 : -1 : SOONEST], *frames[-1:]]:
+            due = []
             for name in self.masklets:
-                if self.belief(name, frame) > SURE:
+                belief = self.belief(name, frame)
+                waited = abs(frame - last_sure[name])
+                is_missing = belief <= self.enough
+                interval = (
+                    min(waited / 4, LATEST_IF_MISSING) if is_missing else min(waited / 1.5, LATEST)
+                )
+                if belief > SURE:
                     last_sure[name] = frame
-            doubtful = [name for name in self.masklets if last_sure[name] != frame]
-            waited = min((abs(frame - last_sure[name]) for name in doubtful), default=0)
-            interval = np.clip(waited / 4, SOONEST, LATEST / 2)
-            is_due = abs(frame - last_search) >= interval and waited > 1
-            if doubtful and (is_due or frame == frames[-1]):
+                elif abs(frame - last_search[name]) >= interval:
+                    due.append(name)
+                    last_search[name] = frame
+            if due:
                 searches += 1
-                self.search(frame, doubtful, thorough=searches % 4 == 0)
-                last_search = frame
+                self.search(frame, due, thorough=searches % 4 == 0)
 
     def search(self, frame: int, names: list[int], thorough: bool) -> None:
         """thorough: or else only for what a rough answer shows, which may miss a tiny object."""
@@ -164,39 +179,41 @@ class ViewSearch:
 
     def grow(self, name: int, start: int, find: Sighting) -> None:
         assert find.mask
-        first = Run(name)
-        first.vote(start, self.log_odds(name, start, find))
-        self.extend(first, start, find._replace(confidence=1.0))
-        for step in (1, -1) if first.belief(start) > min(REFUTED, self.enough) else ():
-            self.follow(first, start, find.mask, self.any_masklet.beyond(start, step))
+        run = Run(name)
+        self.extend(run, start, find._replace(confidence=1.0))
+        run.vote(start, self.log_odds(name, start, find))
+        for step in (1, -1):
+            if not self.is_refuted(run, start):
+                self.follow(run, start, find.mask, self.any_masklet.beyond(start, step))
+
+    def is_refuted(self, run: Run, frame: int) -> bool:
+        return run.belief(frame) < min(REFUTED, self.enough)
 
     def follow(self, run: Run, start: int, mask: rle.RLE, frames: range) -> None:
         """Extend `run`, and make a new one after each break."""
         unweighed: list[int] = []
         interval = SOONEST
         for frame, seen in self.footage.track(start, mask, frames):
-            if not continues(run.mask(frame - frames.step), seen.mask):
-                if unweighed:
-                    self.weigh(run, unweighed)
-                unweighed = []
-                if not seen.mask:
-                    if run.belief(frame) < self.enough:
-                        return
-                    continue
-                run = Run(run.object, votes=[(frame, RETURN_VOTE)])
-                interval = SOONEST
+            is_break = not continues(run.mask(frame - frames.step), seen.mask)
+            if is_break:
+                self.weigh(run, unweighed)
+                if run.belief(frame) < self.enough:
+                    return
+            if not seen.mask:
+                continue
             if self.has_been_here(run.object, frame, seen):
                 break
+            if is_break:
+                run = Run(run.object, votes=[Vote(frame, RETURN_VOTE, rle.area(seen.mask))])
+                interval = SOONEST
             self.extend(run, frame, seen)
             unweighed.append(frame)
-            if len(unweighed) >= interval:
+            if len(unweighed) == interval:
                 self.weigh(run, unweighed)
-                unweighed = []
-                interval = min(2 * interval, LATEST) if run.belief(frame) > SURE else interval
-            if run.belief(frame) < min(REFUTED, self.enough):
+                interval = min(2 * interval, LATEST)
+            if self.is_refuted(run, frame):
                 return
-        if unweighed:
-            self.weigh(run, unweighed)
+        self.weigh(run, unweighed)
 
     def has_been_here(self, name: int, frame: int, seen: Sighting) -> bool:
         """Whether a run that is believed in has this mask already."""
@@ -216,34 +233,38 @@ class ViewSearch:
         if frame not in masklet.found:  # a first draft, in case the run is interrupted
             masklet.put(frame, seen)
 
-    def weigh(self, run: Run, frames: list[int]) -> None:
-        """A vote on the largest of these masks, since a sliver says little."""
-        frame = max(reversed(frames), key=lambda i: rle.area(run.mask(i)))
+    def weigh(self, run: Run, unweighed: list[int]) -> None:
+        """One vote for these frames, on the last whose mask is large. It empties the list."""
+        if not unweighed:
+            return
+        largest = max(rle.area(run.mask(frame)) for frame in unweighed)
+        frame = [i for i in unweighed if rle.area(run.mask(i)) >= 0.7 * largest][-1]
         mask = run.mask(frame)
         assert mask
         run.vote(frame, self.looks[run.object].weigh(Reference(self.footage, frame, mask)))
+        unweighed.clear()
 
     def mark_down_look_alikes(self) -> None:
         """Two runs that are seen side by side are two things, and the weaker is not the object.
 
         Nor is it elsewhere, unless it is more convincing there than it was beside the other.
         """
-        beaten_at: dict[Run, list[float]] = {}
+        side_by_side: dict[tuple[Run, Run], list[tuple[float, float]]] = {}
         for frame, runs in self.runs_at.items():
             for run, other in permutations(runs, 2):
-                belief = run.belief(frame)
-                is_apart = rle.iou(run.mask(frame), other.mask(frame)) < 0.1
-                if run.object == other.object and is_apart and belief < other.belief(frame):
-                    beaten_at.setdefault(run, []).append(belief)
-        for run, beliefs in beaten_at.items():
-            if len(beliefs) > 1:  # SAM 2 may stray for one frame
-                run.handicap += max(0, float(np.mean(beliefs)) + 1)
+                if run.object == other.object and rle.iou(run.mask(frame), other.mask(frame)) < 0.1:
+                    beliefs = run.belief(frame), other.belief(frame)
+                    side_by_side.setdefault((run, other), []).append(beliefs)
+        for (run, _), both in side_by_side.items():
+            own, others = np.mean(both, axis=0)
+            if own < others and len(both) > 1:  # SAM 2 may stray for one frame
+                run.handicap = max(run.handicap, own + 1)
 
     def mark_down_the_faint(self) -> None:
         """Once the matcher has been sure of an object in this view, a lukewarm run is suspect."""
         for name in self.masklets:
             own = {run for runs in self.runs_at.values() for run in runs if run.object == name}
-            peaks = {run: max(run.belief(frame) for frame, _ in run.votes) for run in own}
+            peaks = {run: max(run.belief(frame) for frame, _, _ in run.votes) for run in own}
             best = max(peaks.values(), default=0)
             for run in own:
                 if peaks[run] < FAINT * best:

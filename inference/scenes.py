@@ -1,5 +1,6 @@
 """Whole scenes: from the user's marks to every object's masks, in one scene or many."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,13 +91,16 @@ def track_scene(
 
     names = dict(sorted(((prompt.names if prompt else {}) | scene.names).items()))
     tracks = Tracks(names, {}, with_masks(tracker, scene))
-    for view, video in open_footage(tracker, scene, notebook, fps).items():
+    videos = open_footage(tracker, scene, notebook, fps)
+    for view, video in videos.items():
         frames = range(len(video.times))
         tracks.masklets[view] = {
             i: Masklet(video, frames, lambda _: on_write(tracks)) for i in names
         }
     with tracker.working():
         joint(tracks.masklets, tracks.marks, tracker.matcher.cfg.visible_above, elsewhere)
+    for video in videos.values():
+        video.forget()
     return tracks
 
 
@@ -145,6 +149,8 @@ class Batch:
             notebook = Notebook(out / NOTES / f"{digest(scene.name)}.jsonl", self.tracker.settings)
             tracks = track_scene(self.tracker, scene, prompt, notebook, self.fps, show_progress)
             write_scene(out, scene, tracks, inputs, self.coco)
+            del tracks
+            gc.collect()  # its masklets refer back to it, and a command seldom collects
         bar.update(before + self.size(scene) - bar.n)
 
     def run(self, scenes: list[MarkedScene], out: Path) -> None:

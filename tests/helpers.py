@@ -55,7 +55,7 @@ class Still:
         return []
 
     def prompt(self, features, mask):
-        return mask - torch.tensor(0.5)
+        return mask.float() - 0.5
 
     def find(self, features, memory):
         return Outline(memory.prompt, torch.tensor(9.0), torch.tensor(1.0), None)

@@ -5,6 +5,7 @@ In a script, each letter is a frame: A shows the object, b its look-alike, 2 bot
 
 import random
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,7 +70,7 @@ class Scripted(MatchedFootage):
             name, lambda _: A, times, sam, 32, False, matcher, notebook or Notebook(), name
         )
         self.script = script
-        self.picture = lambda frame: SimpleNamespace(view=name, frame=frame, letter=script[frame])
+        self.picture = cache(lambda i: SimpleNamespace(view=name, frame=i, letter=script[i]))
         self.work = Counter()
 
     def follow(self, start, mask, frames, lead):
