@@ -1,8 +1,6 @@
 """The device, its precision, and the other processes under torchrun."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +13,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from common.flags import flag
+from common.host import keep_freed_memory
 
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]  # one example, or several stacked
@@ -141,15 +140,6 @@ def choose_runtime(cfg: DeviceConfig, world: int = 1) -> Runtime:
     device = torch.device(kind)
     bf16 = has_bf16(device) if cfg.precision == "auto" else cfg.precision == "bf16"
     return Runtime(device, torch.bfloat16 if bf16 else torch.float32, world=world)
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and faulting the next one in can take as long
-    as the arithmetic on it."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-        libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """Rendered scenes on disk, in the folder layout: the user's, and the built-in ones."""
 
 import multiprocessing
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from common.files import atomic, cached
 from common.flags import flag
+from common.host import keep_freed_memory, usable_cores
 from common.light import another_camera
 from formats.folders import read_folders
 from formats.images import write_ids, write_image
@@ -100,18 +101,25 @@ def write_scene(root: Path, cfg: SceneConfig, split: str, number: int) -> None:
                 write_ids(folder / "masks" / view / f"{frame:05d}.png", ids)
 
 
+def start_workers(count: int) -> Pool:
+    # They inherit deafness to Ctrl-C, or each would print a traceback.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        return multiprocessing.get_context("spawn").Pool(count, keep_freed_memory)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def write_scenes(root: Path, cfg: SceneConfig, split: str = "") -> None:
     write = partial(write_scene, root, cfg, split)
     if cfg.count == 1:
         return write(0)
-    # The workers inherit deafness to Ctrl-C, or each would print a traceback.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        pool = multiprocessing.get_context("spawn").Pool(min(cfg.count, os.cpu_count() or 1, 32))
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    with pool:
-        done = pool.imap_unordered(write, range(cfg.count))
+    workers = min(cfg.count, usable_cores(), 32)
+    with ExitStack() as stack:
+        done: Iterator[None] = map(write, range(cfg.count))
+        if workers > 1:  # each takes seconds to start
+            pool = stack.enter_context(start_workers(workers))
+            done = pool.imap_unordered(write, range(cfg.count))
         for _ in tqdm(done, f"rendering {split}".strip(), cfg.count, unit="scene", disable=None):
             pass
 

@@ -4,6 +4,7 @@ Lengths are metres and z is up. Arrays of points and directions are (3, N).
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,10 @@ class Part:
     texture: int
     top: float = 1.0  # a cone's radius at its top; 1 makes a cylinder
 
+    @cached_property
+    def inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.axes)
+
     def moved(self, rotation: np.ndarray, shift: np.ndarray) -> "Part":
         return replace(self, axes=rotation @ self.axes, centre=rotation @ self.centre + shift)
 
@@ -32,6 +37,7 @@ class Thing:
     parts: list[Part]
     id: int = 0  # its value in the masks
 
+    @cached_property
     def bounding_sphere(self) -> tuple[np.ndarray, float]:
         """Its centre and radius."""
         centre = np.mean([part.centre for part in self.parts], axis=0)
@@ -102,8 +108,7 @@ def turn_about_z(angle: float) -> np.ndarray:
 
 def to_local(part: Part, origin: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rays' origin (3, 1) and directions (3, N) in the frame where the part fills [-1, 1]^3."""
-    inverse = np.linalg.inv(part.axes)
-    return as_column(inverse @ (origin - part.centre)), transform(inverse, rays)
+    return as_column(part.inverse @ (origin - part.centre)), transform(part.inverse, rays)
 
 
 def intersect(part: Part, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
@@ -164,17 +169,21 @@ def trace(
     number = 0
     for thing in things:
         # Only the rays that meet the bounding sphere are tested. From inside it, all do.
-        centre, radius = thing.bounding_sphere()
+        centre, radius = thing.bounding_sphere
         tangent_squared = float(((centre - origin) ** 2).sum() - radius**2)
         tangent = tangent_squared**0.5 if tangent_squared > 0 else -np.inf
         near = np.flatnonzero(transform(centre - origin, rays) > tangent)
+        if not len(near):
+            number += len(thing.parts)
+            continue
         directions = rays.take(near, axis=1)
         for part in thing.parts:
             with np.errstate(divide="ignore", invalid="ignore"):
                 t = intersect(part, origin, directions)
             closer = t < depth[near]
-            depth[near[closer]] = t[closer]
-            part_numbers[near[closer]] = number
+            hit = near[closer]
+            depth[hit] = t[closer]
+            part_numbers[hit] = number
             number += 1
     return depth, part_numbers
 
@@ -200,7 +209,7 @@ def surface(part: Part, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.
         normal = np.where(on_cap, cap_normal, side_normal)
         u = np.where(on_cap, 0, np.arctan2(y, x) / np.pi)  # a cap has one texel's colour
         v = np.where(on_cap, 0.97, z)
-    return unit(transform(np.linalg.inv(part.axes).T, normal)), u, v
+    return unit(transform(part.inverse.T, normal)), u, v
 
 
 def sample_texture(texture: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -248,7 +257,7 @@ def shade(
 
 def ambient_occlusion(thing: Thing, points: np.ndarray, normal: np.ndarray) -> np.ndarray:
     """(N,): about what share of the sky this thing hides from each point."""
-    centre, radius = thing.bounding_sphere()
+    centre, radius = thing.bounding_sphere
     towards = as_column(centre) - points
     distance_squared = dot(towards, towards) + 1e-9
     distance_cubed = distance_squared * np.sqrt(distance_squared)

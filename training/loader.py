@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.flags import flag
+from common.host import usable_cores
 from common.runtime import Batch, Runtime, local_world_size
 
 
@@ -37,8 +38,7 @@ def spare_cores(runtime: Runtime) -> int:
     """How many loader processes each rank can afford. A CPU that computes has none to spare."""
     if runtime.device.type == "cpu":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(16, (cores or 1) // local_world_size() - 1))
+    return max(1, min(16, usable_cores() // local_world_size() - 1))
 
 
 def micro_batches(count: int, size: int, runtime: Runtime) -> list[range]:

@@ -1,5 +1,6 @@
 """Score a model in training on held-out examples, and draw the first few."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from itertools import chain
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from common.masks import jaccard, overlap
@@ -14,7 +16,7 @@ from common.runtime import Batch, Runtime
 from flow import Prompt, SamplerConfig, XTrack, XTrackConfig, sample
 from formats.overlay import FOUND, QUERY, overlay, side_by_side
 from formats.record import Scene
-from model import CCMP
+from model import CCMP, Prediction, View
 from scoring import metrics
 from small.pairs import SmallPairConfig, SmallPairs
 from small.threshold import diptych_masks
@@ -22,6 +24,7 @@ from small.xtrack import AS_AT_INFERENCE, SmallClips
 from training.loader import SpeedConfig, load_batches, micro_batches
 
 PREVIEWS = 8
+KEPT_VIEWS = 48  # each takes a few megabytes
 Row = dict[str, Any]  # what is found out about one example; "mask" is for its preview
 
 
@@ -77,6 +80,7 @@ class PairValidation(Validation):
     ) -> None:
         self.model = model
         self.chosen_by = chosen_by
+        self.views: dict[bytes, View] = {}  # by the hash of the picture
         cfg = replace(cfg, same_view=False, relaxed=False, absent=0.25, augment="none")
         cfg = replace(cfg, synthetic=0, cameras=0)
         all_have_two_views = all(any(scene.queries() for scene in scenes) for scenes in datasets)
@@ -84,9 +88,29 @@ class PairValidation(Validation):
             cfg = replace(cfg, same_view=True, relaxed=True)
         self.examples = SmallPairs(datasets, cfg, model.cfg.size, seed=0)
 
+    def view(self, picture: Tensor) -> View:
+        """picture: (3, H, W) uint8. The first few are kept, with their frozen features."""
+        key = hashlib.sha256(picture.cpu().numpy().tobytes()).digest()
+        view = self.views.get(key) or self.model.view(picture[None] / 255)
+        if len(self.views) < KEPT_VIEWS:
+            self.views[key] = view
+        return view
+
+    def predict(self, batch: Batch) -> Prediction:
+        queries = batch["query"] / 255  # (B, 1, H, W)
+        if self.model.tunes_extractor:
+            pair = self.model.pair(batch["source"] / 255, batch["target"] / 255)
+            return self.model(pair, queries)
+        # Pictures recur, for other objects and at every validation.
+        each = []
+        for source, query, target in zip(batch["source"], queries, batch["target"], strict=True):
+            pair = self.model.pair_of(self.view(source), self.view(target))
+            each.append(self.model(pair, query[None]))
+        logits = torch.cat([one.logits for one in each])
+        return Prediction(logits, torch.cat([one.visibility for one in each]))
+
     def rows(self, batch: Batch) -> list[Row]:
-        pair = self.model.pair(batch["source"] / 255, batch["target"] / 255)
-        prediction = self.model(pair, batch["query"] / 255)
+        prediction = self.predict(batch)
         masks = (prediction.logits[:, 0] > 0).cpu().numpy()  # (B, H, W)
         truths = (batch["mask"][:, 0] > 127).cpu().numpy()
         confidences = prediction.visibility.sigmoid().tolist()
