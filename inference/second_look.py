@@ -4,7 +4,7 @@
 2. candidates.py cuts the two answers into separate things.
 3. Each thing gets a crop of its own. It is compared with the query's, and asked back of the source,
    where a look-alike leads to itself and not to the query. The cheapest evidence comes first, and
-   a thing that falls far behind the best is dropped.
+   a thing that falls far behind the best is dropped, unless the best leaves doubt.
 4. judge.py turns that evidence into chances, and each query takes its likeliest thing.
 """
 
@@ -24,6 +24,7 @@ from common.pixels import coverage
 from common.runtime import Runtime
 from inference.candidates import Candidate, all_candidates, outline_all, search_box
 from inference.judge import (
+    Choice,
     Evidence,
     Judge,
     Weights,
@@ -53,8 +54,9 @@ CLOSE_SIZE = 224  # pixels, for a crop
 FINEST = 672  # pixels, for a target that has so many
 CELLS = 4  # along each side of a patch, in the maps of logits
 CROPS_KEPT = 32  # of each picture
-SHORTLIST = 10  # candidates that a query may look at closely
+SHORTLIST = 14  # candidates that a query may look at closely
 BEHIND = 2.5  # a candidate is dropped once its score so far is this much below the best one's
+DOUBTFUL = 0.7  # a query with less confidence than this takes up its dropped candidates again
 SMALL = 0.3  # of the part of the target that was searched: a smaller object is drawn again
 FEW_CELLS = 20  # across an outline of SAM's. More are enough, if it saw every pixel of the photo
 LEAST_LOG_ODDS = -10.0  # for an empty mask
@@ -211,13 +213,9 @@ class SecondLookMatcher(Matcher):
         search = self.search(source, masks, target, ttt, rough, BEHIND, firsts)
         # A user may ask for a thing and for a part of it.
         apart = ~nested(shared_pixels(masks))  # (Q, Q)
-        scores = torch.full((len(masks), len(search.candidates)), -math.inf)  # (Q, C)
-        for pair, evidence in search.evidence.items():
-            scores[pair] = score(self.judge.close, evidence)
-        outlines = [candidate.mask for candidate in search.candidates]
 
         matches = [nothing(shape) for _ in masks]
-        for q, choice in choose(scores, outlines, apart, self.cfg.visible_above).items():
+        for q, choice in self.choices(search, apart).items():
             best = self.final_region(search, q, choice.best, target, rough)
             runner_up = None
             if choice.second is not None:
@@ -225,6 +223,14 @@ class SecondLookMatcher(Matcher):
                 runner_up = Match(tidy(second.mask(shape)), choice.second_chance)
             matches[q] = Match(tidy(best.mask(shape)), choice.confidence, runner_up)
         return self.without_overlap(matches, apart)
+
+    def choices(self, search: Search, apart: Tensor) -> dict[int, Choice]:
+        """Step 4. apart: (Q, Q), whether two queries are different things."""
+        scores = torch.full((len(apart), len(search.candidates)), -math.inf)  # (Q, C)
+        for pair, evidence in search.evidence.items():
+            scores[pair] = score(self.judge.close, evidence)
+        outlines = [candidate.mask for candidate in search.candidates]
+        return choose(scores, outlines, apart, self.cfg.visible_above)
 
     @torch.no_grad()
     def log_odds(
@@ -269,7 +275,6 @@ class SecondLookMatcher(Matcher):
         crop = outlined_part(target.photo, box)
         if not target.outliner or not np.array_equal(crop, target.outliner.crop):
             target.outliner = Outliner(self.sam, target.photo, crop)
-        target.outliner.by_points.clear()  # or an answer would depend on the searches before it
         return target.outliner
 
     def ask(self, thing: Thing, picture: Picture) -> Tensor:
@@ -342,8 +347,9 @@ class SecondLookMatcher(Matcher):
             return on_cells(self.ask(close_ups[c][0], source), source)
 
         search = Search(found, {}, {})
-        for q, mask in enumerate(masks):
-            query, _ = self.close_up(source, mask)
+
+        def gather(q: int, behind: float) -> None:
+            query, _ = self.close_up(source, masks[q])
             evidence = {}
             for c, (thing, _) in enumerate(close_ups):
                 evidence[c] = by_answers(heats[q], covers[c]) | by_colours(query, thing)
@@ -351,14 +357,23 @@ class SecondLookMatcher(Matcher):
             evidence = shortlist(self.judge.close, evidence, behind)
             for c in evidence:
                 thing, crop = close_ups[c]
-                close = self.ask(query, thing.picture)
+                if (q, c) not in search.close_answers:
+                    search.close_answers[q, c] = Region(self.ask(query, thing.picture), crop)
+                close = search.close_answers[q, c].logits
                 agreement = soft_iou(coverage(thing.mask, close.shape), close.sigmoid())
-                search.close_answers[q, c] = Region(close, crop)
                 evidence[c] |= by_patches(query, thing) | {"close answer": float(agreement)}
 
-            home = coverage(mask, cell_grid(source))[0, 0]
+            home = coverage(masks[q], cell_grid(source))[0, 0]
             for c in shortlist(self.judge.close, evidence, behind):
                 search.evidence[q, c] = evidence[c] | by_way_back(way_back(c), home)
+
+        for q in range(len(masks)):
+            gather(q, behind)
+        if behind < math.inf:  # a query's leader may be weak, or go to another query
+            choices = self.choices(search, ~nested(shared_pixels(masks)))
+            for q in range(len(masks)):
+                if q not in choices or choices[q].confidence < DOUBTFUL:
+                    gather(q, math.inf)
         return search
 
     def final_region(self, search: Search, q: int, c: int, target: Picture, rough: bool) -> Region:

@@ -18,6 +18,7 @@ from pretrained.sam import Sam
 
 SMALLEST_CROP = 96  # pixels
 SIZE = 448  # pixels, of SAM 2's input. Its windows fit this exactly, and would pad 512
+FULL_SIZE = 1024  # its own, for a crop that has the pixels
 WHOLE = np.array([[0, 0], [1, 1]])
 
 
@@ -112,21 +113,12 @@ class Outliner:
         pixels = cut(photo, crop)
         if max(pixels.shape) <= SIZE / 4:  # SAM's masks have a quarter of its input's side
             size = SIZE
+        elif max(pixels.shape) > size == 2 * SIZE:
+            size = FULL_SIZE
         self.crop = crop
         self.sam = sam
         self.embedding = sam.embed(pixels, size)
         self.side = size // 4
-        self.by_points: list[tuple[Tensor, Tensor]] = []  # what SAM has proposed for points
-
-    def at_point(self, point: np.ndarray) -> tuple[Tensor, Tensor]:
-        """SAM's proposals. A point that lies in all three of an earlier point's gets the same."""
-        point = within(point, self.crop)
-        x, y = (point[0] * self.side).astype(int).clip(0, self.side - 1)
-        for logits, quality in self.by_points:
-            if (logits[:, y, x] > 0).all():
-                return logits, quality
-        self.by_points.append(self.sam.propose(self.embedding, points=point))
-        return self.by_points[-1]
 
     def seen(self, belief: Tensor) -> Tensor:
         """A belief on the grid of SAM's masks."""
@@ -143,7 +135,7 @@ class Outliner:
         if box is not None:
             proposals.append(self.sam.propose(self.embedding, box=within(box, self.crop)))
         if point is not None:
-            proposals.append(self.at_point(point))
+            proposals.append(self.sam.propose(self.embedding, points=within(point, self.crop)))
         logits = torch.cat([logits for logits, _ in proposals])  # (K, side, side)
         quality = torch.cat([quality for _, quality in proposals])  # (K,)
         regions = []
