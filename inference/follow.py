@@ -28,7 +28,7 @@ READ_BACK = 16  # frames decoded together when time runs backwards, since video 
 KEPT_PIXELS = 2**27  # bytes of decoded frames, for each video
 KEPT_FEATURES = 2**28  # bytes of whole frames' features; a GPU keeps a tenth of its memory
 
-CONTEXT = 1.7  # a window's sides, in lengths of the object
+CONTEXT = 2.0  # a window's sides, in lengths of the object
 SMALLEST_WINDOW = 64  # pixels
 SMALL_SIZE = 320  # SAM 2's input for a window that is tiny, or small and easy
 EASY = 0.9  # a confidence above which the next frame is taken to be easy
