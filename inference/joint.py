@@ -45,23 +45,27 @@ def follow_marks(masklet: MatchedMasklet, marks: Marks) -> Iterator[None]:
 
 
 def mend(masklet: MatchedMasklet, marks: Marks, start: int, step: int) -> None:
-    """SAM 2 from a correction replaces the track, until it meets the track or another mark."""
+    """SAM 2 from a correction replaces the old track, until it meets that track or another mark."""
     mask = marks[start]
     assert mask
+    old_is_unbroken = masklet.shows(start)
+    new_is_unbroken = True
     masklet.put(start, Sighting(mask, 1.0))
     frames = masklet.beyond(start, step)
-    ahead = [frames.index(frame) for frame in marks if frame in frames]
-    earlier_mark = min(ahead, default=None)
+    to_next_mark = min((frames.index(frame) for frame in marks if frame in frames), default=None)
     agreeing = 0
-    for i, (frame, seen) in enumerate(masklet.footage.track(start, mask, frames[:earlier_mark])):
+    for i, (frame, seen) in enumerate(masklet.footage.track(start, mask, frames[:to_next_mark])):
         old = masklet.found[frame]
-        agrees = rle.iou(old, seen.mask) > REJOINED or not (old or seen.mask)
-        agreeing = agreeing + 1 if agrees else 0
-        # Past the middle, the other mark is the nearer, and keeps what it is as sure of.
-        is_theirs = step < 0 and earlier_mark is not None and i >= earlier_mark / 2
+        old_is_unbroken &= bool(old)
+        new_is_unbroken &= bool(seen.mask)
+        if old and not old_is_unbroken and not new_is_unbroken:
+            return  # a later appearance, of which the correction says nothing
+        # Past the middle, an earlier mark is the nearer, and keeps what it is surer of.
+        is_theirs = step < 0 and to_next_mark is not None and i >= to_next_mark / 2
         if is_theirs and old and (not seen.mask or masklet.confidence[frame] > seen.confidence):
             return
         masklet.put(frame, seen)
+        agreeing = agreeing + 1 if rle.iou(old, seen.mask) > REJOINED else 0
         if agreeing == AGREEING:
             return
 
@@ -163,7 +167,6 @@ def search_view(
 ) -> None:
     footage = footage_of(masklets)
     frames = next(iter(masklets.values())).frames
-
     denied = {(n, frame) for n in masklets for frame, mask in marks[n].items() if not mask}
     first = min(max(footage.nearest(time), frames.start), frames[-1])
     ViewSearch(masklets, looks, denied, visible_above).fill(first)

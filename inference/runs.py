@@ -92,6 +92,7 @@ class ViewSearch:
         self.looks = looks
         self.denied = denied
         self.enough = logit(visible_above)
+        self.worth_following = min(WORTH_FOLLOWING, visible_above)
         self.any_masklet = next(iter(masklets.values()))
         self.footage: MatchedFootage = self.any_masklet.footage
         self.runs_at: dict[int, list[Run]] = {frame: [] for frame in self.any_masklet.frames}
@@ -121,10 +122,9 @@ class ViewSearch:
             for name in self.masklets:
                 belief = self.belief(name, frame)
                 waited = abs(frame - last_sure[name])
-                is_missing = belief <= self.enough
-                interval = (
-                    min(waited / 4, LATEST_IF_MISSING) if is_missing else min(waited / 1.5, LATEST)
-                )
+                interval = min(waited / 4, LATEST_IF_MISSING)
+                if belief > self.enough:  # only something better is sought
+                    interval = min(waited / 1.5, LATEST)
                 if belief > SURE:
                     last_sure[name] = frame
                 elif abs(frame - last_search[name]) >= interval:
@@ -145,23 +145,21 @@ class ViewSearch:
         finds: dict[int, Sighting] = {}
         for references in by_picture.values():
             if not thorough:
-                rough = self.footage.search(frame, list(references.values()), rough=True)
-                promising = [
-                    n for n, s in zip(references, rough, strict=True) if self.is_new(n, frame, s)
-                ]
-                references = {name: references[name] for name in promising}
+                rough = self.ask(frame, references, rough=True)
+                references = {n: references[n] for n in rough if self.is_new(n, frame, rough[n])}
             if references:
-                found = self.footage.search(frame, list(references.values()))
-                finds |= dict(zip(references, found, strict=True))
+                finds |= self.ask(frame, references, rough=False)
         for name, seen in sorted(finds.items(), key=lambda find: -find[1].confidence):
             if self.is_new(name, frame, seen):
                 self.grow(name, frame, seen)
 
+    def ask(self, frame: int, references: dict[int, Reference], rough: bool) -> dict[int, Sighting]:
+        found = self.footage.search(frame, list(references.values()), rough)
+        return dict(zip(references, found, strict=True))
+
     def is_new(self, name: int, frame: int, find: Sighting) -> bool:
         """Whether a find is worth following. One that a run has already is a vote for that run."""
-        if not find.mask or find.confidence < min(
-            WORTH_FOLLOWING, 1 / (1 + math.exp(-self.enough))
-        ):
+        if not find.mask or find.confidence < self.worth_following:
             return False
         for run in self.runs_at[frame]:
             if rle.iou(run.mask(frame), find.mask) > 0.5:

@@ -14,6 +14,7 @@ from common.runs import OutputConfig, open_run
 from common.runtime import DeviceConfig, start
 from scripts.bench_ccmp import infer_row, train_row, ttt_row
 from scripts.bench_loader import loader_row
+from scripts.bench_video import video_row
 from scripts.bench_xtrack import curate_row, xtrack_row, xtrack_train_row
 from scripts.stopwatch import BenchFlags, clean_slate, compare, describe
 
@@ -25,6 +26,7 @@ ROWS = {
     "xtrack-train": xtrack_train_row,
     "curate": curate_row,
     "loader": loader_row,
+    "video": video_row,
 }
 
 

@@ -23,7 +23,7 @@ from pretrained.linear import CAN_PACK, PACKED
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
 Work = Callable[[], Tensor]
-RowName = Literal["ttt", "infer", "train", "xtrack", "xtrack-train", "curate", "loader"]
+RowName = Literal["ttt", "infer", "train", "xtrack", "xtrack-train", "curate", "loader", "video"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class BenchFlags:
     )
     recompute: bool = flag(False, "activation checkpointing on our side of `train`")
     compile: bool = flag(False, "torch.compile the blocks on our side")
+    clip: Path | None = flag(None, "for `video`: a scene with masks (default: a rendered one)")
     repeats: int = flag(3, "timed runs of each side, in turn; the fastest counts", least=1)
 
 

@@ -206,6 +206,13 @@ def test_a_correction_in_another_view_redoes_only_what_it_touches():
     assert before.footage("third").work and not after.footage("third").work
 
 
+def test_a_mark_where_nothing_was_found_is_followed_past_a_gap(monkeypatch):
+    monkeypatch.setattr(Gullible, "match", lambda *_: Match(NOTHING, 0.0))
+    scripts = {"home": "A" * 20, "other": "AAAAAA........AAAAAA"}
+    tracks = label(scripts, (1, "home", 0, "A"), (1, "other", 3, "A"))
+    assert as_script(tracks.masklets["other"][1]) == scripts["other"]
+
+
 def test_a_killed_pass_resumes_at_its_last_whole_leg():
     def footage():
         return Scripted("home", "A" * (3 * LEG), None, Notebook(Path("notes.jsonl")))

@@ -16,6 +16,7 @@ from common.runtime import Runtime
 from dit import DiTConfig
 from flow import SamplerConfig
 from pretrained.convnext import ConvNeXtConfig
+from pretrained.sam import load_sam
 from pretrained.vae import VAEConfig
 from pretrained.vit import ViTConfig
 from scripts import bench
@@ -69,6 +70,10 @@ def test_every_row_runs_and_its_two_sides_agree(name, monkeypatch):
         "bench_xtrack.VAEConfig": partial(VAEConfig, (4, 4, 4, 4), 1),
         "bench_xtrack.PAPER_SAMPLER": SamplerConfig(2, 1.5),
         "bench_xtrack.VideoSam": Still,
+        "bench_video.published_sam": partial(load_sam, kind="Sam2VideoModel", size=256),
+        "bench_video.VideoSam": lambda *_, **__: Still(),
+        "bench_video.FRAMES": 6,
+        "bench_video.FULL_MEMORY": 1,
         "stopwatch.matrix_rate": lambda runtime: 1e9,
     }.items():
         monkeypatch.setattr(f"scripts.{where}", tiny)
@@ -76,6 +81,6 @@ def test_every_row_runs_and_its_two_sides_agree(name, monkeypatch):
     run("bench", "--only", name, *sizes, *EXACT, "--out", "out")
     figures = read_json(Path("out/bench.json"))[name]
     assert figures.get("difference", 0) < 0.03 and figures.get("ours_small_jf", 1) > 0.4
-    assert "ratio" in figures
+    assert "ratio" in figures and figures.get("baseline_first_j", 1) > 0.4
     assert ("baseline_first_update_s" in figures) == (name == "loader")
     assert ("small model only" in figures.get("note", "")) == (name == "xtrack")
