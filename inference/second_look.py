@@ -52,6 +52,7 @@ from ttt import TTTConfig, adapted
 
 CLOSE_SIZE = 224  # pixels, for a crop
 FINEST = 672  # pixels, for a target that has so many
+TINY = 0.005  # of a photo: an object of a few patches, for which every pixel counts
 CELLS = 4  # along each side of a patch, in the maps of logits
 CROPS_KEPT = 32  # of each picture
 SHORTLIST = 14  # candidates that a query may look at closely
@@ -251,11 +252,12 @@ class SecondLookMatcher(Matcher):
             search = self.examine(source, [mask], target, heats, [given], math.inf)
         return score(self.judge.close, search.evidence[0, 0])
 
-    def finer(self, picture: Picture) -> Picture:
-        """The picture with more of its photo's pixels, if it has many more."""
+    def finer(self, picture: Picture, masks: list[np.ndarray]) -> Picture:
+        """The picture with more of its photo's pixels, if it has enough more for these queries."""
         size = self.model.cfg.size
         most = min(math.sqrt(picture.photo.size / 3), 1.5 * size, FINEST)
-        if most < 1.3 * size:
+        any_tiny = any(mask.mean() < TINY for mask in masks)
+        if most < (1.1 if any_tiny else 1.3) * size:
             return picture
         picture.finer = picture.finer or self.resized(picture.photo, int(most))
         return picture.finer
@@ -321,7 +323,7 @@ class SecondLookMatcher(Matcher):
         behind: as BEHIND. By default the hopeless candidates stay, for a judge to learn from.
         firsts: the network's own answers, if they are known.
         """
-        fine = target if rough else self.finer(target)
+        fine = target if rough else self.finer(target, masks)
         heats = self.both_answers(source, masks, target, fine, ttt, firsts)  # (Q, 2, h, w)
         outliner = None
         if self.sam and not rough:
