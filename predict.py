@@ -49,18 +49,25 @@ from formats.marks import (
     given_scene,
     read_marked_scene,
     read_marks,
-    save_marks,
     scene_folders,
 )
 from formats.notebook import Notebook
-from formats.objects import number_objects, read_names
+from formats.objects import NAMES_FILE, Names, number_objects, read_names
 from formats.overlay import draw_answer
 from formats.record import direction
-from formats.results import COCO, RESULT, REVIEW, PairWriter, coco_images, picture_files
+from formats.results import (
+    COCO,
+    RESULT,
+    REVIEW,
+    PairWriter,
+    check_scene_names,
+    coco_images,
+    picture_files,
+)
 from formats.tracks import Tracks
 from inference.follow import FollowConfig
 from inference.match import Match, MatchConfig, Matcher
-from inference.query import clicked, file_query, typed_query
+from inference.query import click_scene, clicked, file_query, typed_query
 from inference.scenes import NOTES, Batch, check_marked, track_scene
 from inference.start import (
     Method,
@@ -313,7 +320,8 @@ def predict_pair(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> Non
             f"--checkpoint (the shipped one is {SHIPPED_XTRACK})"
         )
     paths = {"source": flags.source, "target": flags.target}
-    views = {"source": open_source(flags), "target": open_input(flags.target)}
+    opened = {"source": open_source(flags), "target": open_input(flags.target)}
+    views = dict(opened)
     photos = [view for view in views if is_photo(paths[view], views[view])]
     method = flags.method or ("ccmp" if len(photos) == 2 else "joint")
     check_flags_act(typed, method, views.values())
@@ -368,7 +376,7 @@ def predict_pair(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> Non
         else:
             print(predict_videos(finder, method, tracks, names, query, out))
         if flags.coco:
-            files = {v: picture_files(paths[v], names[v], v in photos) for v in views}
+            files = {view: picture_files(paths[view], opened[view]) for view in views}
             write_coco(out / COCO, tracks.names, coco_images(tracks, files))
     remove_own(out, out / NOTES)
 
@@ -376,16 +384,17 @@ def predict_pair(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> Non
 # Every marked object of every scene, in all its views.
 
 
-def read_prompt(flags: PredictFlags, runtime: Runtime) -> MarkedScene | None:
+def read_prompt(flags: PredictFlags, earlier: Names, runtime: Runtime) -> MarkedScene | None:
     """What to look for in every scene: a marked scene, or the objects marked in --source."""
     if flags.prompt:
-        return read_marked_scene(flags.prompt)
+        return read_marked_scene(flags.prompt, earlier=earlier)
     if not flags.source:
         return None
     view = flags.source.stem
     source = open_source(flags)
     if flags.mask and not flags.object:
-        marks, names = read_marks(flags.mask, source[flags.frame], view, flags.frame)
+        marks, names = read_marks(flags.mask, source[flags.frame], view, flags.frame, earlier)
+        names = {mark.object: names[mark.object] for mark in marks}
     else:
         frame, query = read_marked(flags, source, runtime)
         names = number_objects([flags.object or "1"], {}, "--object")
@@ -402,20 +411,24 @@ def predict_scenes(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> N
         refuse(typed, ["mask", "object", "box", "point", "frame"], "needs a --source")
     output = override(OutputConfig(), typed)
     folders = scene_folders(flags.data)
-    prompt = read_prompt(flags, runtime)
+    check_scene_names(folders)
+
+    def earlier_names(scene: str = "") -> Names:
+        """A scene's ids in the run that is repeated, or else its prompt's. Corrections use them."""
+        return read_names(output.out / scene) if output.out and not output.overwrite else {}
+
+    prompt = read_prompt(flags, earlier_names(), runtime)
+    if prompt:
+        check_marked(prompt, None)
 
     def read(folder: Path) -> MarkedScene:
-        """An object keeps the id that the prompt or an earlier run gave it."""
-        is_repeat = output.out and not output.overwrite
-        earlier = read_names(output.out / folder.resolve().name) if output.out and is_repeat else {}
-        return read_marked_scene(folder, earlier | (prompt.names if prompt else {}))
+        taken = prompt.names if prompt else {}
+        return read_marked_scene(folder, taken, earlier_names(folder.resolve().name))
 
     scenes = [read(folder) for folder in folders]
     check_flags_act(typed, "joint", [frames for s in scenes for frames in s.views.values()])
     if not prompt and not any(scene.marks for scene in scenes):
-        instead = f"put a mask in {folders[0] / 'masks'}, or name a marked scene as --prompt"
-        marks = clicked(scenes[0].views, False, instead, flags.sam, runtime)
-        save_marks(folders[0], scenes[0].views, marks)
+        click_scene(folders[0], scenes[0], flags.sam, runtime)
         prompt = scenes[0] = read(folders[0])
         again = f"; to run again, add --prompt {folders[0]}" if len(scenes) > 1 else ""
         print(f"the marks are saved in {folders[0] / 'masks'}{again}")
@@ -427,9 +440,10 @@ def predict_scenes(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> N
     cfg = tracker.matcher.cfg
     runtime.print0(f"data: {len(scenes)} scenes in {flags.data}\nmethod: joint, by {tracker}")
     settings = method_settings(cfg, typed) | {"data": flags.data, "fps": flags.fps}
-    contents = places([flags.data], None) | {"checkpoint": tracker.settings}
+    batch = Batch(tracker, prompt, flags.fps, flags.coco)
+    contents = places([flags.data], None) | batch.contents()
     inputs = [flags.data, flags.prompt, flags.source, flags.mask, cfg.checkpoint]
-    outputs = [*(scene.name for scene in scenes), REVIEW, NOTES]
+    outputs = [*(scene.name for scene in scenes), REVIEW, NAMES_FILE, NOTES]
     with open_run(
         output,
         "predict-scenes",
@@ -440,7 +454,7 @@ def predict_scenes(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> N
         contents=contents,
         repeatable=True,
     ) as out:
-        Batch(tracker, prompt, flags.fps, flags.coco).run(scenes, out)
+        batch.run(scenes, out)
 
 
 def parse_flags() -> Overrides:

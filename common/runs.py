@@ -227,6 +227,8 @@ def claim(
             raise FolderInUse(f"{folder} holds {what}; choose another --out, or add --overwrite")
         remove_own(folder, *(folder / name for name in old))
         (folder / LIST).write_text("")
+    elif repeatable:  # what it no longer writes is still its own, for --overwrite to remove
+        record["outputs"] += [name for name in old if name not in record["outputs"]]
     for leftover in folder.glob(f"{PARTIAL}*"):  # from a kill during a write
         remove(leftover)
     return held.get("starts", []) if resumes else []

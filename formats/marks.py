@@ -17,7 +17,8 @@ from formats.frames import Frames, Stills, VideoLike, name_unread, open_given
 from formats.images import ImageLike, name_of, read_drawing, read_prompt, write_ids
 from formats.labelme import Drawing
 from formats.not_here import read_not_here
-from formats.objects import Names, by_id, find_object, list_objects, number_objects
+from formats.numbering import folded
+from formats.objects import Names, by_id, find_object, list_objects, number_objects, read_names
 
 
 class Mark(NamedTuple):
@@ -51,12 +52,15 @@ def scene_folders(root: Path) -> list[Path]:
     return folders
 
 
-def read_marked_scene(folder: Path, names: Names | None = None) -> MarkedScene:
-    """names: ids that are taken already, by a shared prompt or by an earlier run.
+def read_marked_scene(
+    folder: Path, names: Names | None = None, earlier: Names | None = None
+) -> MarkedScene:
+    """names: ids that a shared prompt has taken. earlier: those that an earlier run gave out.
 
-    Further marks of a scene's objects never change their ids. A new name may, unless the earlier
-    ones are in `names`.
+    An object keeps its earlier id, unless the prompt or the scene's objects.json says otherwise.
     """
+    names = names or {}
+    names = still_free(earlier or {}, read_names(folder) | names) | names
     unread: list[Path] = []
     paths, views = find_views(folder, unread)
     if not views:
@@ -66,7 +70,7 @@ def read_marked_scene(folder: Path, names: Names | None = None) -> MarkedScene:
             view.check_sizes()
     files = find_masks(folder, paths, views, unread)
     name_unread(sorted(unread))
-    names, shown = label_masks(folder, files, views, names or {}, as_prompt=True)
+    names, shown = label_masks(folder, files, views, names, as_prompt=True)
 
     marks = []
     for name, frames in shown.items():
@@ -82,6 +86,12 @@ def read_marked_scene(folder: Path, names: Names | None = None) -> MarkedScene:
     marks.sort(key=lambda mark: (mark.view, mark.frame, mark.object))
     marked = sorted({mark.object for mark in marks})
     return MarkedScene(folder.resolve().name, paths, views, marks, {i: names[i] for i in marked})
+
+
+def still_free(earlier: Names, taken: Names) -> Names:
+    """The earlier objects of which neither the id nor the name is taken."""
+    spellings = {folded(name) for name in taken.values()}
+    return {i: n for i, n in earlier.items() if i not in taken and folded(n) not in spellings}
 
 
 def read_marks(
@@ -102,24 +112,24 @@ def given_scene(
     """From the Python interface's arguments."""
     opened = {view: open_given(view, frames) for view, frames in views.items()}
 
-    def check_place(place: object) -> None:
+    def checked(place: object) -> tuple[str, int]:
         if not isinstance(place, tuple) or len(place) != 2 or place[0] not in opened:
             raise UserError(f"expected (view, frame) with a view of {list(opened)}, not {place!r}")
         view, frame = place
         if frame not in range(len(opened[view])):
             raise UserError(f"{view} has frames 0 to {len(opened[view]) - 1}, not {frame!r}")
+        return view, int(frame)  # it may be NumPy's
 
     marks: list[Mark] = []
     names: Names = {}
     for place, mask in masks.items():
-        check_place(place)
-        view, frame = place
+        view, frame = checked(place)
         own, names = read_marks(mask, opened[view][frame], view, frame, names)
         marks += own
     if not marks:
         raise UserError("no object is marked; give a mask for a (view, frame)")
-    for view, frame, label in not_here:
-        check_place((view, frame))
+    for *where, label in not_here:
+        view, frame = checked(tuple(where))
         object_id = find_object(names, label)
         if object_id is None:
             raise UserError(f"no mask marks object {label!r}; they mark {list_objects(names)}")

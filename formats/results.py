@@ -11,14 +11,15 @@ from tqdm import tqdm
 
 from common.errors import UserError
 from common.files import atomic, read_json, write_json
-from common.runs import DESKTOP_FILES
+from common.runs import DESKTOP_FILES, RECORD
 from common.written import files_in, own_files, remove_own
 from formats import rle
 from formats.coco import CocoImage, write_coco
 from formats.footage import Masklet
-from formats.frames import frame_names, is_photo
+from formats.frames import Frames, Stills, frame_names, is_photo
 from formats.images import write_ids, write_image
 from formats.marks import MarkedScene
+from formats.numbering import folded
 from formats.objects import NAMES_FILE
 from formats.overlay import FOUND, QUERY, Panel, colour_of, write_overlay
 from formats.tracks import Tracks
@@ -42,14 +43,13 @@ def coco_images(tracks: Tracks, files: dict[str, list[str]]) -> Iterator[CocoIma
             yield CocoImage(file, view, frame, ids.shape, found)
 
 
-def picture_files(path: Path, names: list[str], is_photo: bool) -> list[str]:
+def picture_files(path: Path, frames: Frames) -> list[str]:
     """From the folder that holds `path`. A video's frames are named as if they were extracted."""
-    if is_photo:
+    if is_photo(path, frames):
         return [path.name]
-    if not path.is_dir():
-        return [f"{path.stem}/{name}.jpg" for name in names]
-    by_stem = {file.stem: file.name for file in sorted(path.iterdir()) if file.suffix != ".json"}
-    return [f"{path.name}/{by_stem[name]}" for name in names]
+    if isinstance(frames, Stills):
+        return [f"{path.name}/{file.name}" for file in frames.paths]
+    return [f"{path.stem}/{name}.jpg" for name in frame_names(path, frames)]
 
 
 def view_result(tracks: Tracks, view: str, names: list[str]) -> dict[str, Any]:
@@ -113,9 +113,8 @@ class PairWriter:
     def write_result(self, finished: bool) -> None:
         result = self.facts | {"finished": finished}
         for view, names in self.names.items():
-            result[view] = view_result(self.tracks, view, names) | object_result(
-                self.tracks, view, 1
-            )
+            facts = view_result(self.tracks, view, names)
+            result[view] = facts | object_result(self.tracks, view, 1)
         if finished:
             result["review"] = review_result(self.tracks, self.names)
         write_json(self.out / RESULT, result, indent=None)
@@ -137,9 +136,23 @@ class PairWriter:
         return "\n".join([*lines, f"found in {' and '.join(counts)}; the video is {video}"])
 
 
+def check_scene_names(folders: list[Path]) -> None:
+    """Each scene's results need a folder of its name, which a link takes from its target."""
+    seen: dict[str, Path] = {}
+    for folder in folders:
+        name = folder.resolve().name
+        if folded(name) in (RECORD, REVIEW, NAMES_FILE, "views") or name.startswith("."):
+            raise UserError(f"a scene cannot be named {name}; rename {folder.resolve()}")
+        other = seen.setdefault(folded(name), folder)
+        if other != folder:
+            raise UserError(f"{other} and {folder} are both scenes named {name}; rename one")
+
+
 def check_unedited(out: Path, scene: str) -> None:
     """A scene's results are about to be replaced, which must not cost the user any work."""
     files = [file for name in SCENE_FILES for file in files_in(out / scene / name)]
+    if not files:  # the list of all the scenes' files is long
+        return
     theirs = sorted(set(files) - set(own_files(out, files)))
     theirs = [file for file in theirs if not file.name.startswith(DESKTOP_FILES)]
     if theirs:
@@ -149,17 +162,38 @@ def check_unedited(out: Path, scene: str) -> None:
         )
 
 
-def is_written(folder: Path, inputs: str) -> bool:
-    """Whether the folder holds a scene's whole result, for these inputs."""
-    return (folder / RESULT).exists() and read_json(folder / RESULT).get("inputs") == inputs
+def mask_files(scene: MarkedScene, view: str) -> list[Path]:
+    """Each frame's, from the scene's output folder."""
+    path = scene.paths[view]
+    if is_photo(path, scene.views[view]):
+        return [Path("masks", f"{view}.png")]
+    return [Path("masks", view, f"{name}.png") for name in frame_names(path, scene.views[view])]
+
+
+def overlay_file(scene: MarkedScene) -> str:
+    is_still = all(len(frames) == 1 for frames in scene.views.values())
+    return "overlay.png" if is_still else "overlay.mp4"
+
+
+def is_written(out: Path, scene: MarkedScene, inputs: str, coco: bool) -> bool:
+    """Whether `out` holds the scene's whole result, for these inputs."""
+    folder = out / scene.name
+    files: list[Path | str] = [RESULT, "views", NAMES_FILE, overlay_file(scene)]
+    if coco:
+        files.append(COCO)
+    for view in scene.views:
+        files += mask_files(scene, view)
+    is_whole = all((folder / file).exists() for file in files)
+    return is_whole and read_json(folder / RESULT).get("inputs") == inputs
 
 
 def write_scene(out: Path, scene: MarkedScene, tracks: Tracks, inputs: str, coco: bool) -> None:
     """In the folder layout. result.json comes last, and says that the rest is whole."""
     folder = out / scene.name
-    check_unedited(out, scene.name)
-    remove_own(out, folder / RESULT)
-    remove_own(out, *(folder / name for name in SCENE_FILES))
+    if folder.exists():
+        check_unedited(out, scene.name)
+        (folder / RESULT).unlink(missing_ok=True)
+        remove_own(out, *(folder / name for name in SCENE_FILES))
     with atomic(folder / "views") as link:
         link.symlink_to(next(iter(scene.paths.values())).parent.resolve(), target_is_directory=True)
     write_json(folder / NAMES_FILE, tracks.names)
@@ -169,19 +203,16 @@ def write_scene(out: Path, scene: MarkedScene, tracks: Tracks, inputs: str, coco
     views = {}
     panels = []
     for view, path in scene.paths.items():
-        photo = is_photo(path, scene.views[view])
         names[view] = frame_names(path, scene.views[view])
-        files[view] = [f"views/{file}" for file in picture_files(path, names[view], photo)]
-        for frame, name in enumerate(names[view]):
-            mask = f"{view}.png" if photo else f"{view}/{name}.png"
-            write_ids(folder / "masks" / mask, tracks.ids(view, frame))
+        files[view] = [f"views/{file}" for file in picture_files(path, scene.views[view])]
+        for frame, file in enumerate(mask_files(scene, view)):
+            write_ids(folder / file, tracks.ids(view, frame))
         objects = {i: object_result(tracks, view, i) for i in tracks.names}
         views[view] = view_result(tracks, view, names[view]) | {"objects": objects}
         masklets = tracks.masklets[view]
         panels.append(Panel(view, [(tracks.names[i], masklets[i], colour_of(i)) for i in masklets]))
 
-    is_still = all(len(frames) == 1 for frames in names.values())
-    write_overlay(folder / ("overlay.png" if is_still else "overlay.mp4"), panels)
+    write_overlay(folder / overlay_file(scene), panels)
     if coco:
         write_coco(folder / COCO, tracks.names, coco_images(tracks, files))
     review = review_result(tracks, names)

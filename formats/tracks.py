@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class Tracks:
     masklets: dict[str, dict[int, Masklet]]  # by view and object
     marks: list[Mark] = field(default_factory=list)  # the user's
 
+    @cached_property
+    def marked(self) -> set[tuple[str, int, int]]:
+        """The view, frame and object of each mark."""
+        return {(mark.view, mark.frame, mark.object) for mark in self.marks}
+
     def footage(self, view: str) -> Footage:
         return next(iter(self.masklets[view].values())).footage
 
@@ -42,8 +48,8 @@ class Tracks:
 
     def ids(self, view: str, frame: int) -> np.ndarray:
         """(H, W) uint8: each pixel's object, or 0. Marks lie on top, then smaller objects."""
-        marked = {m.object for m in self.marks if (m.view, m.frame) == (view, frame)}
         shown = {name: m for name, m in self.masklets[view].items() if m.shows(frame)}
+        marked = {name for name in shown if (view, frame, name) in self.marked}
         ids = np.zeros(self.footage(view).shape, np.uint8, order="F")  # as RLE decodes
         for name in sorted(shown, key=lambda n: (n in marked, -rle.area(shown[n].found[frame]))):
             ids[shown[name][frame]] = name
@@ -55,12 +61,11 @@ class Tracks:
 
     def review(self) -> list[Moment]:
         """The few moments that most need a look, the most doubtful first."""
-        marked = {(mark.view, mark.frame, mark.object) for mark in self.marks}
         moments = []
         for view, masklets in self.masklets.items():
             for object_id, masklet in masklets.items():
                 own = [Moment(view, i, object_id, doubt, why) for i, doubt, why in doubts(masklet)]
-                own = [moment for moment in own if moment[:3] not in marked]
+                own = [moment for moment in own if moment[:3] not in self.marked]
                 moments += sorted(own, key=lambda moment: -moment.doubt)[:2]
         moments = [moment for moment in moments if moment.doubt >= DOUBTFUL]
         return sorted(moments, key=lambda moment: -moment.doubt)[:MOMENTS]

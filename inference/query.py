@@ -1,5 +1,6 @@
 """From what the user gives, be it a mask, a box, a point or clicks in a window, to the query."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from common.errors import UserError
 from common.runtime import Runtime
 from formats.frames import Frames
 from formats.images import choose_object, size_text
+from formats.marks import MarkedScene, save_marks
 from inference.click import click_marks, mask_from_clicks, require_display
 from pretrained.sam import load_image_sam
 
@@ -85,3 +87,14 @@ def clicked(
         raise UserError(f"no window opens under torchrun; {instead}")
     require_display(instead)
     return click_marks(views, load_image_sam(sam, runtime.device, runtime.dtype), runtime, single)
+
+
+def click_scene(folder: Path, scene: MarkedScene, sam: str, runtime: Runtime) -> None:
+    """Saves what the user marks in a window as the scene's masks."""
+    masks = folder / "masks"
+    if not os.access(masks if masks.exists() else folder, os.W_OK):
+        raise UserError(
+            f"no marks can be saved in {masks}; copy the scene, or name a marked one as --prompt"
+        )
+    instead = f"put a mask in {masks}, or name a marked scene as --prompt"
+    save_marks(folder, scene.views, clicked(scene.views, False, instead, sam, runtime))

@@ -10,13 +10,14 @@ import numpy as np
 from tqdm import tqdm
 
 from common.errors import UserError
-from common.files import fingerprint
+from common.files import fingerprint, write_json
 from formats import rle
 from formats.checksums import digest
 from formats.footage import Masklet
-from formats.frames import clock
+from formats.frames import Stills, clock
 from formats.marks import Mark, MarkedScene
 from formats.notebook import Notebook
+from formats.objects import NAMES_FILE
 from formats.results import check_unedited, is_written, review_lines, write_review, write_scene
 from formats.tracks import Tracks
 from inference.footage import MatchedFootage, Reference
@@ -24,6 +25,7 @@ from inference.joint import joint
 from inference.query import outlined
 from inference.track import SamTracker
 from scoring.sharing import share_out
+from training.checkpoint import checkpoint_file
 
 NOTES = ".work"  # the folder of a run's notebooks
 
@@ -36,7 +38,10 @@ def open_footage(
     footage = {}
     for view, frames in scene.views.items():
         times = clock(frames, videos[0] if videos else frames, fps)
-        key = f"{view} {fingerprint(scene.paths[view])}" if notebook.journal else ""
+        key = ""
+        if notebook.journal:  # of the pictures alone, since a new mark may lie beside them
+            files = frames.paths if isinstance(frames, Stills) else [scene.paths[view]]
+            key = f"{view} {fingerprint(*files)}"
         footage[view] = tracker.footage(view, frames.__getitem__, times, notebook, key)
     return footage
 
@@ -45,7 +50,7 @@ def with_masks(tracker: SamTracker, scene: MarkedScene) -> list[Mark]:
     """Its marks, with SAM 2's masks for those that are boxes or points."""
     marks = []
     for mark in scene.marks:
-        if mark.clicks is not None or mark.box is not None:
+        if not mark.mask and not mark.is_denial:
             photo = scene.views[mark.view][mark.frame]
             what = f"object {scene.names[mark.object]} in {scene.name} {mark.view}"
             mask = outlined(
@@ -121,14 +126,10 @@ class Batch:
     fps: float | None
     coco: bool
 
-    def prompt_for(self, scene: MarkedScene) -> MarkedScene | None:
-        """The prompt may be one of the scenes."""
-        if not self.prompt:
-            return None
-        is_prompt = [path.resolve() for path in self.prompt.paths.values()] == [
-            path.resolve() for path in scene.paths.values()
-        ]
-        return None if is_prompt else self.prompt
+    def contents(self) -> dict[str, object]:
+        """What a repeated run must share besides its flags, as a refusal names it."""
+        weights = fingerprint(checkpoint_file(self.tracker.checkpoint))
+        return {"checkpoint": weights, "device or version": self.tracker.settings}
 
     def size(self, scene: MarkedScene) -> int:
         """How many masks it needs."""
@@ -136,15 +137,17 @@ class Batch:
         return len(objects) * sum(len(frames) for frames in scene.views.values())
 
     def label(self, scene: MarkedScene, out: Path, bar: tqdm) -> None:
-        prompt = self.prompt_for(scene)
-        inputs = digest([describe_inputs(scene), prompt and describe_inputs(prompt), self.coco])
+        own = describe_inputs(scene)
+        shared = describe_inputs(self.prompt) if self.prompt else own
+        prompt = None if shared == own else self.prompt  # it may be this very scene
+        inputs = digest([own, shared, self.coco])
         before = bar.n
 
         def show_progress(tracks: Tracks) -> None:
             found = [len(m.found) for view in tracks.masklets.values() for m in view.values()]
             bar.update(before + sum(found) - bar.n)
 
-        if not is_written(out / scene.name, inputs):
+        if not is_written(out, scene, inputs, self.coco):
             check_unedited(out, scene.name)
             notebook = Notebook(out / NOTES / f"{digest(scene.name)}.jsonl", self.tracker.settings)
             tracks = track_scene(self.tracker, scene, prompt, notebook, self.fps, show_progress)
@@ -156,27 +159,24 @@ class Batch:
     def run(self, scenes: list[MarkedScene], out: Path) -> None:
         """The ranks share the scenes. One that fails does not stop the others."""
         runtime = self.tracker.runtime
+        if self.prompt and runtime.is_main:
+            write_json(out / NAMES_FILE, self.prompt.names)
 
         def work(scene: MarkedScene, bar: tqdm) -> str | None:
             try:
                 self.label(scene, out, bar)
             except UserError as error:
-                return str(error)
+                return f"scene {scene.name}: {error}"
             return None
 
         faults = share_out(scenes, work, self.size, runtime)
         if not runtime.is_main:
             return
         done = [scene.name for scene, fault in zip(scenes, faults, strict=True) if not fault]
-        if done:
-            rows = write_review(out, done)
-            print(
-                "\n".join(
-                    [
-                        *review_lines(rows[:5]),
-                        f"labelled {len(done)} of {len(scenes)} scenes in {out}",
-                    ]
-                )
-            )
-        for fault in filter(None, faults):
-            raise UserError(fault)
+        rows = write_review(out, done)
+        for line in review_lines(rows[:5]):
+            print(line)
+        print(f"labelled {len(done)} of {len(scenes)} scenes in {out}")
+        failures = [fault for fault in faults if fault]
+        if failures:
+            raise UserError("\n".join(failures))

@@ -14,9 +14,12 @@ from common.errors import UserError
 from common.files import read_json
 from common.masks import jaccard
 from common.runtime import DeviceConfig, choose_runtime
+from formats import rle
 from formats.folders import read_folders
+from formats.footage import Sighting
 from formats.images import read_ids, read_photo, write_ids, write_image
 from formats.video import Video, write_video
+from inference import scenes
 from inference.match import MatchConfig
 from inference.start import load_matcher
 from predict import Finder
@@ -65,7 +68,7 @@ def test_a_scene_is_labelled_corrected_and_read_back(monkeypatch, capsys):
     result = read_json(Path("out/one/result.json"))
     assert result["views"]["top"]["objects"]["3"] == {"visible": [False], "confidence": [0.0]}
 
-    with pytest.raises(UserError, match="another run"):
+    with pytest.raises(UserError, match="another run .its memories differs"):
         run("predict", *flags, "--memories", 2)
 
     edited = masks / "left/img_7.png"
@@ -121,10 +124,119 @@ def test_bad_input_is_refused_before_anything_is_written(flags, cause, monkeypat
 
 def test_clicked_marks_are_saved_as_masks(monkeypatch):
     write_image(Path("data/one/views/top.png"), PHOTO)
-    monkeypatch.setattr("predict.clicked", lambda *_: {("top", 0): MUG.astype(np.uint8)})
+    monkeypatch.setattr("inference.query.clicked", lambda *_: {("top", 0): MUG.astype(np.uint8)})
     run("predict", "--data", "data", "--out", "out", *QUICK)
     assert (read_ids(Path("data/one/masks/top.png")) == MUG).all()
     assert (read_ids(Path("out/one/masks/top.png")) == MUG).all()
+
+
+@pytest.fixture
+def label(monkeypatch, finder):
+    """Runs the command with a stand-in for `joint`. Returns the keys of the views that it got."""
+    keys = []
+
+    def joint(masklets, marks, visible_above, elsewhere):
+        for objects in masklets.values():
+            for masklet in objects.values():
+                keys.append(masklet.footage.key)
+                for frame in masklet.frames:
+                    masklet.put(frame, Sighting(rle.encode(MUG), 1.0))
+
+    def label(*flags):
+        keys.clear()
+        run("predict", "--data", "data", "--out", "out", *flags)
+        return set(keys)
+
+    monkeypatch.setattr(scenes, "joint", joint)
+    monkeypatch.setattr("predict.load_tracker", lambda *_: finder.tracker)
+    return label
+
+
+def write_photo_scene(folder):
+    write_image(folder / "views/top.png", PHOTO)
+    write_ids(folder / "masks/top.png", MUG.astype(np.uint8))
+
+
+def write_labelme(path, *labels):
+    shapes = []
+    for i, name in enumerate(labels):
+        points = [[50 * i, 0], [50 * i + 40, 0], [50 * i, 40]]
+        shapes.append({"label": name, "shape_type": "polygon", "points": points})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"shapes": shapes, "imageHeight": 240, "imageWidth": 320}))
+
+
+def test_a_repeated_run_follows_what_is_deleted_and_renamed(label):
+    write_photo_scene(Path("data/one"))
+    write_photo_scene(Path("data/two"))
+    Path("data/one/objects.json").write_text('{"1": "mug"}')
+    assert label() and not label()
+    Path("out/two/masks/top.png").unlink()
+    assert label() and Path("out/two/masks/top.png").exists()
+
+    Path("data/one/objects.json").write_text('{"1": "cup"}')
+    shutil.rmtree("data/two")
+    label()
+    assert read_json(Path("out/one/objects.json")) == {"1": "cup"}
+    assert Path("out/two/masks/top.png").exists()
+    label("--overwrite")
+    assert not Path("out/two").exists()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--prompt first", "--source first/views/top.png --mask first/masks/top.json"]
+)
+def test_a_new_name_in_the_prompt_leaves_the_other_ids(label, flags):
+    write_image(Path("first/views/top.png"), PHOTO)
+    write_image(Path("data/one/views/top.png"), PHOTO)
+    for names in (["mug"], ["mug", "cup"]):
+        write_labelme(Path("first/masks/top.json"), *names)
+        label(*flags.split())
+    assert read_json(Path("out/one/objects.json")) == {"1": "mug", "2": "cup"}
+
+
+def test_the_source_may_be_a_scenes_only_view(label):
+    write_image(Path("data/one/views/top.png"), PHOTO)
+    write_image(Path("mug.png"), MUG)
+    assert label("--source", "data/one/views/top.png", "--mask", "mug.png")
+
+
+def test_files_beside_the_frames_are_not_taken_for_them(label):
+    for i in range(2):
+        write_image(Path(f"data/one/views/top/{i}.png"), PHOTO)
+    write_labelme(Path("data/one/views/top/0.json"), "mug")
+    keys = label()
+    write_labelme(Path("data/one/views/top/1.json"), "mug")
+    Path("data/one/views/top/1.txt").write_text("notes")
+    assert label("--coco") == keys
+    assert COCO("out/one/coco.json").imgs[2]["file_name"] == "views/top/1.png"
+
+
+def test_scenes_that_would_share_a_place_are_refused(label):
+    write_photo_scene(Path("data/review.csv"))
+    with pytest.raises(UserError, match="cannot be named review.csv"):
+        label()
+    Path("data/review.csv").rename("data/take")
+    write_photo_scene(Path("monday/take"))
+    Path("data/monday").symlink_to("../monday/take")
+    with pytest.raises(UserError, match="both scenes named take"):
+        label()
+
+
+def test_a_prompts_object_needs_a_mask(label):
+    write_photo_scene(Path("first"))
+    write_photo_scene(Path("data/one"))
+    Path("first/objects.json").write_text('{"2": "lid"}')
+    Path("first/not-here.csv").write_text("top,0,lid")
+    with pytest.raises(UserError, match="lid is marked nowhere in first"):
+        label("--prompt", "first")
+
+
+def test_no_window_opens_on_a_scene_that_cannot_keep_its_marks(label, monkeypatch):
+    write_image(Path("data/one/views/top.png"), PHOTO)
+    monkeypatch.setattr("os.access", lambda path, *_, **__: Path(path) != Path("data/one"))
+    with pytest.raises(UserError, match="no marks can be saved"):
+        label()
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +246,8 @@ def finder():
 
 def test_python_tracks_arrays_and_writes_nothing(finder):
     video = np.stack([panned(PHOTO, i) for i in range(3)])
-    tracks = finder.track({"a": video, "b": PHOTO[:, ::-1]}, {("a", 0): 5 * MUG.astype(np.uint8)})
+    masks = {("a", np.int64(0)): 5 * MUG.astype(np.uint8)}
+    tracks = finder.track({"a": video, "b": PHOTO[:, ::-1]}, masks)
     assert tracks.names == {5: "5"} and not list(Path().iterdir())
     assert jaccard(tracks.ids("a", 2) == 5, panned(MUG, 2)) > 0.9
     assert jaccard(tracks.ids("b", 0) == 5, MUG[:, ::-1]) > 0.7
