@@ -169,9 +169,3 @@ def mask_from_box(sam: Sam, photo: np.ndarray, corners: np.ndarray) -> np.ndarra
     pixels, crop = surroundings(photo, box)
     logits, _ = sam.propose(sam.embed(pixels), box=within(box, crop), several=False)
     return Region(logits[0], crop).mask(photo.shape)
-
-
-def mask_from_point(sam: Sam, photo: np.ndarray, point: np.ndarray) -> np.ndarray:
-    """point: (1, 2), in pixels."""
-    logits, quality = sam.propose(sam.embed(photo), points=point / photo.shape[1::-1])
-    return Region(logits[quality.argmax()]).mask(photo.shape)

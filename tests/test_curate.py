@@ -232,12 +232,15 @@ def test_calibration_scores_the_frames_between_anchors(quick, clips):
     assert plain["kept"] == 1 > agreed["kept"] and agreed["wrong"] < plain["wrong"]
 
 
-def test_refusals(quick, clips):
+def test_refusals(quick):
     run("curate", *quick, "--out", "out")
+    far_apart = shutil.copytree("sparse", "far")
+    for mask in Path(far_apart).glob("*/masks/*/00002.png"):
+        mask.unlink()
     for flags, message in [
         ([], "give --data"),
         ([*quick, "--out", "sparse/labels"], "inside"),
-        ([*quick, "--data", clips], "no frames between anchors"),
+        ([*quick, "--longest", 2, "--data", far_apart], "no frames between anchors"),
         ([*quick, "--out", "out"], "finished run"),
         (["--out", "out", "--drop", "scene/9"], "no track scene/9"),
         (["--out", "elsewhere", "--redo", "a/b"], "give their folder"),
