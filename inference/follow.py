@@ -25,8 +25,8 @@ from inference.motion import carry, has_moved, is_still, thumbnail
 from pretrained.sam_video import Features, Memory, Outline, Trace, VideoSam
 
 READ_BACK = 16  # frames decoded together when time runs backwards, since video only plays forwards
-KEPT_PIXELS = 2**27  # bytes of decoded frames, for each video
-KEPT_FEATURES = 2**28  # bytes of whole frames' features; a GPU keeps a tenth of its memory
+KEPT_PIXELS = 2**26  # bytes of decoded frames, for each video
+KEPT_FEATURES = 2**27  # bytes of whole frames' features; a GPU keeps a tenth of its memory
 
 CONTEXT = 2.0  # a window's sides, in lengths of the object
 SMALLEST_WINDOW = 64  # pixels

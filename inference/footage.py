@@ -53,7 +53,7 @@ class MatchedFootage(SamFootage):
         self.notebook = notebook
         self.key = key
         read = self.read
-        self.picture = lru_cache(8)(lambda frame: matcher.picture(read(frame)))
+        self.picture = lru_cache(4)(lambda frame: matcher.picture(read(frame)))  # 50 MB each
 
     def forget(self) -> None:
         super().forget()
