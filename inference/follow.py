@@ -174,9 +174,7 @@ class QuickFollower(Follower):
     def __init__(
         self, footage: SamFootage, start: int, mask: np.ndarray, lead: Lead | None
     ) -> None:
-        self.extent = np.zeros(
-            2
-        )  # the object's width and height, which a cover shrinks only slowly
+        self.extent = np.zeros(2)  # its width and height, which a cover shrinks only slowly
         super().__init__(footage, start, mask, lead)
         self.start = start, rle.encode(mask)
         self.last = (lead.frame, lead.mask) if lead else self.start  # where it was last visible

@@ -16,6 +16,7 @@ from inference.looks import Looks
 from inference.runs import ViewSearch, continues
 
 Masklets = dict[str, dict[int, MatchedMasklet]]  # by view and object
+Homes = set[tuple[str, int]]  # views with objects
 Marks = dict[int, rle.RLE | None]  # of one object in one view, by frame; None is "not here"
 
 REJOINED = 0.9  # the IoU at which a correction has met the track again, for AGREEING frames
@@ -52,7 +53,7 @@ def mend(masklet: MatchedMasklet, marks: Marks, start: int, step: int) -> None:
     new_is_unbroken = True
     masklet.put(start, Sighting(mask, 1.0))
     frames = masklet.beyond(start, step)
-    to_next_mark = min((frames.index(frame) for frame in marks if frame in frames), default=None)
+    to_next_mark = next((i for i, frame in enumerate(frames) if frame in marks), None)
     agreeing = 0
     for i, (frame, seen) in enumerate(masklet.footage.track(start, mask, frames[:to_next_mark])):
         old = masklet.found[frame]
@@ -111,28 +112,37 @@ def separate(masklets: dict[int, MatchedMasklet], marks: dict[int, Marks]) -> No
                 masklets[loser].put(frame, Sighting(None, 0.5))
 
 
+def time_of(mark: Mark, masklets: Masklets) -> float:
+    return float(masklets[mark.view][mark.object].footage.times[mark.frame])
+
+
+def find_homes(masklets: Masklets, marks: list[Mark], earlier: Homes) -> Homes:
+    """The views that are marked at each object's first instant, unless it has a home already.
+
+    earlier: a former run's. They stay while they are marked, so that no correction moves them.
+    """
+    given = [mark for mark in marks if mark.mask]
+    homes = earlier & {(mark.view, mark.object) for mark in given}
+    housed = {name for _, name in homes}
+    first: dict[int, float] = {}
+    for mark in sorted(given, key=lambda mark: time_of(mark, masklets)):
+        time = time_of(mark, masklets)
+        if mark.object not in housed and time == first.setdefault(mark.object, time):
+            homes.add((mark.view, mark.object))
+    return homes
+
+
 def joint(
     masklets: Masklets,
     marks: list[Mark],
+    homes: Homes,
     visible_above: float,
     elsewhere: dict[int, list[Reference]] | None = None,
 ) -> None:
-    """Fills the masklets. elsewhere: the objects' marks in another scene, if that is the prompt."""
+    """Fills the masklets. elsewhere: for each object without a home, its marks in another scene."""
     said: dict[str, dict[int, Marks]] = {v: {name: {} for name in masklets[v]} for v in masklets}
     for mark in marks:
         said[mark.view][mark.object][mark.frame] = mark.mask
-
-    def time_of(mark: Mark) -> float:
-        return float(masklets[mark.view][mark.object].footage.times[mark.frame])
-
-    # Views that are marked at an object's first instant are all its homes.
-    first: dict[int, Mark] = {}
-    homes: set[tuple[str, int]] = set()
-    for mark in sorted((mark for mark in marks if mark.mask), key=time_of):
-        if elsewhere and mark.object in elsewhere:
-            continue
-        if time_of(mark) == time_of(first.setdefault(mark.object, mark)):
-            homes.add((mark.view, mark.object))
 
     for view, objects in masklets.items():
         own = [name for name in objects if (view, name) in homes]
@@ -144,12 +154,13 @@ def joint(
         footage_of(objects).forget()
 
     looks = {name: Looks(given, None) for name, given in (elsewhere or {}).items()}
-    for name, mark in first.items():
-        home = masklets[mark.view][name]
-        masks = shown(said[mark.view][name])
+    for view, name in sorted(homes, reverse=True):  # of several, the first by name counts
+        home = masklets[view][name]
+        masks = shown(said[view][name])
         looks[name] = Looks([Reference(home.footage, f, mask) for f, mask in masks.items()], home)
 
-    start = min(map(time_of, first.values()), default=0.0)
+    at_home = [mark for mark in marks if mark.mask and (mark.view, mark.object) in homes]
+    start = min((time_of(mark, masklets) for mark in at_home), default=0.0)
     for view, objects in masklets.items():
         sought = {name: m for name, m in objects.items() if (view, name) not in homes}
         if sought:

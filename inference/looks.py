@@ -45,7 +45,8 @@ class Looks:
         scene may have a camera of the same name. Failing both, it is the clearest mask.
         """
         if not self.home:
-            return next((r for r in self.given if r.footage.name == footage.name), self.best)
+            alike = [given for given in self.given if given.footage.name == footage.name]
+            return max(alike, key=lambda given: clarity(given.mask), default=self.best)
         own = self.same_instant(footage, frame)
         if own is not None and self.home.confidence[own] > TRUSTED:
             mask = self.home.found[own]

@@ -191,14 +191,18 @@ class ViewSearch:
         """Extend `run`, and make a new one after each break."""
         unweighed: list[int] = []
         interval = SOONEST
+        last_seen = start
         for frame, seen in self.footage.track(start, mask, frames):
             is_break = not continues(run.mask(frame - frames.step), seen.mask)
             if is_break:
                 self.weigh(run, unweighed)
                 if run.belief(frame) < self.enough:
                     return
+            if abs(frame - last_seen) > LATEST:  # the searches will find it, if it comes back
+                return
             if not seen.mask:
                 continue
+            last_seen = frame
             if self.has_been_here(run.object, frame, seen):
                 break
             if is_break:

@@ -21,7 +21,7 @@ from formats.objects import NAMES_FILE
 from formats.results import check_unedited, is_written, review_lines, write_review, write_scene
 from formats.tracks import Tracks
 from inference.footage import MatchedFootage, Reference
-from inference.joint import joint
+from inference.joint import find_homes, joint
 from inference.query import outlined
 from inference.track import SamTracker
 from scoring.sharing import share_out
@@ -102,8 +102,12 @@ def track_scene(
         tracks.masklets[view] = {
             i: Masklet(video, frames, lambda _: on_write(tracks)) for i in names
         }
+    own_marks = [mark for mark in tracks.marks if mark.object not in elsewhere]
+    earlier = {(view, name) for view, name in notebook.get("homes") or []}
+    homes = find_homes(tracks.masklets, own_marks, earlier)
+    notebook.put("homes", sorted(homes))
     with tracker.working():
-        joint(tracks.masklets, tracks.marks, tracker.matcher.cfg.visible_above, elsewhere)
+        joint(tracks.masklets, tracks.marks, homes, tracker.matcher.cfg.visible_above, elsewhere)
     for video in videos.values():
         video.forget()
     return tracks

@@ -82,7 +82,8 @@ def joint_of_two(
     source: MatchedMasklet, target: MatchedMasklet, frame: int, query: rle.RLE, above: float
 ) -> None:
     """The smallest scene: one object, and two views."""
-    joint({"source": {1: source}, "target": {1: target}}, [Mark(1, "source", frame, query)], above)
+    masklets = {"source": {1: source}, "target": {1: target}}
+    joint(masklets, [Mark(1, "source", frame, query)], {("source", 1)}, above)
 
 
 ROUTES = {

@@ -19,7 +19,7 @@ from formats.marks import Mark
 from formats.notebook import Notebook
 from formats.tracks import Tracks
 from inference.footage import LEG, MatchedFootage, Reference
-from inference.joint import joint
+from inference.joint import find_homes, joint
 from inference.match import Match
 from inference.runs import logit
 from inference.track import ROUTES
@@ -98,14 +98,14 @@ def follow(method, source, target, frame=0, errors=()):
     return [as_script(masklet) for masklet in masklets]
 
 
-def label(scripts, *marks, objects=(1,), notebook=None, elsewhere=None):
+def label(scripts, *marks, objects=(1,), notebook=None, elsewhere=None, homes=frozenset()):
     """marks: (object, view, frame, letter)."""
     masklets = {}
     for view, script in scripts.items():
         footage = Scripted(view, script, Gullible(), notebook)
         masklets[view] = {name: Masklet(footage, range(len(script))) for name in objects}
     marks = [Mark(name, view, frame, CODES[letter]) for name, view, frame, letter in marks]
-    joint(masklets, marks, 0.5, elsewhere)
+    joint(masklets, marks, find_homes(masklets, marks, set(homes)), 0.5, elsewhere)
     return Tracks({name: str(name) for name in objects}, masklets, marks)
 
 
@@ -211,6 +211,14 @@ def test_a_mark_where_nothing_was_found_is_followed_past_a_gap(monkeypatch):
     scripts = {"home": "A" * 20, "other": "AAAAAA........AAAAAA"}
     tracks = label(scripts, (1, "home", 0, "A"), (1, "other", 3, "A"))
     assert as_script(tracks.masklets["other"][1]) == scripts["other"]
+
+
+def test_a_correction_on_an_earlier_frame_leaves_the_home_where_it_was():
+    scripts = {"home": "2" * 20, "other": "AAAAAA....bbbbbbbbbb"}
+    marks = (1, "home", 5, "A"), (1, "other", 0, "A")
+    assert as_script(label(scripts, *marks).masklets["other"][1]) == scripts["other"]
+    tracks = label(scripts, *marks, homes={("home", 1)})
+    assert as_script(tracks.masklets["other"][1]) == "AAAAAA" + "." * 14
 
 
 def test_a_killed_pass_resumes_at_its_last_whole_leg():

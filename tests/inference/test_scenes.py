@@ -135,7 +135,7 @@ def label(monkeypatch, finder):
     """Runs the command with a stand-in for `joint`. Returns the keys of the views that it got."""
     keys = []
 
-    def joint(masklets, marks, visible_above, elsewhere):
+    def joint(masklets, marks, homes, visible_above, elsewhere):
         for objects in masklets.values():
             for masklet in objects.values():
                 keys.append(masklet.footage.key)
