@@ -304,6 +304,10 @@ class QuickFollower(Follower):
         self.wide_memory.add(self.sam.trace(wide.features, wide.outline))
         if not wide.seen.mask:
             return nearby or wide
+        is_near = nearby and nearby.seen.mask
+        if (self.is_lost or not is_near) and wide.outline.presence > BACK_PRESENCE:
+            self.memory.recent.clear()  # it is full of the object's absence, and would deny it
+            return wide
         if nearby and rle.iou(wide.seen.mask, nearby.seen.mask) > 0.5:
             return nearby
         window = self.window_round(rle.box(wide.seen.mask))
