@@ -438,7 +438,7 @@ def predict_scenes(flags: PredictFlags, typed: Overrides, runtime: Runtime) -> N
     tracker = load_tracker("joint", typed, runtime)
     assert isinstance(tracker, SamTracker)
     cfg = tracker.matcher.cfg
-    runtime.print0(f"data: {len(scenes)} scenes in {flags.data}\nmethod: joint, by {tracker}")
+    runtime.print0(f"data: {flags.data}, scenes: {len(scenes)}\nmethod: joint, by {tracker}")
     settings = method_settings(cfg, typed) | {"data": flags.data, "fps": flags.fps}
     batch = Batch(tracker, prompt, flags.fps, flags.coco)
     contents = places([flags.data], None) | batch.contents()

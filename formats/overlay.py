@@ -144,7 +144,7 @@ class Panel(NamedTuple):
         for label, masklet, colour in shown:
             mark(image, masklet[frame], colour, label=" ".join(label.split()))
         is_photo = len(self.times) == 1
-        caption = self.name if is_photo else f"{self.name} {frame}"
+        caption = self.name if is_photo else f"{self.name}, frame {frame}"
         picture = captioned(image, caption if shown else f"{caption}, not visible")
         return picture // 4 if footage.at(time) is None and not is_photo else picture
 
