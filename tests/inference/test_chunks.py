@@ -53,7 +53,7 @@ def follow(tracker, lengths, frame=0, hidden=((), ()), rates=(1, 1)):
             return picture(i, width, shown=i not in hidden[view])
 
         footage = Footage("", read, np.arange(lengths[view]) / rates[view])
-        return Masklet(footage, range(lengths[view]), lambda i, _: written.append((view, i)))
+        return Masklet(footage, range(lengths[view]), lambda i: written.append((view, i)))
 
     masklets = [masklet(0, 40), masklet(1, 72)]
     tracker("xtrack", *masklets, frame, picture(frame, 40)[..., 0] == 250)
