@@ -176,10 +176,7 @@ def search_view(
     time: float,
     visible_above: float,
 ) -> None:
-    footage = footage_of(masklets)
-    frames = next(iter(masklets.values())).frames
     denied = {(n, frame) for n in masklets for frame, mask in marks[n].items() if not mask}
-    first = min(max(footage.nearest(time), frames.start), frames[-1])
-    ViewSearch(masklets, looks, denied, visible_above).fill(first)
+    ViewSearch(masklets, looks, denied, visible_above).fill(time)
     for name, masklet in masklets.items():
         correct(masklet, marks[name], is_home=False)

@@ -97,8 +97,10 @@ class ViewSearch:
         self.footage: MatchedFootage = self.any_masklet.footage
         self.runs_at: dict[int, list[Run]] = {frame: [] for frame in self.any_masklet.frames}
 
-    def fill(self, first: int) -> None:
-        """first: the frame to search first."""
+    def fill(self, time: float) -> None:
+        """time: the instant to search first."""
+        frames = self.any_masklet.frames
+        first = min(max(self.footage.nearest(time), frames.start), frames[-1])
         self.search(first, list(self.masklets), thorough=True)
         for step in (1, -1):
             self.search_on(first, self.any_masklet.beyond(first, step))

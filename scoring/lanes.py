@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from common.runtime import Runtime
 from formats.record import Scene
-from scoring.sharing import Answer
+from scoring.sharing import Answer, largest_first
 
 LARGEST = 0.6  # of all the work. A scene with more would leave the other lane idle for too long
 
@@ -35,7 +35,7 @@ def in_two_lanes(
 ) -> list[Answer]:
     """As sharing.share_out. stop: set after an error or Ctrl-C, for `work` to return early."""
     sizes = [size(scene) for scene in scenes]
-    order = sorted(range(len(scenes)), key=lambda i: -sizes[i])
+    order = largest_first(sizes)
     threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(
         2, initializer=torch.set_num_threads, initargs=(max(1, threads // 2),)

@@ -27,6 +27,11 @@ def tickets(runtime: Runtime) -> Iterator[int]:
     return (store.add(counter, 1) - 1 for _ in count())
 
 
+def largest_first(sizes: list[int]) -> list[int]:
+    """The order in which to start scenes, so that all the workers end together."""
+    return sorted(range(len(sizes)), key=lambda i: -sizes[i])
+
+
 def share_out(
     scenes: list[Scene],
     work: Callable[[Scene, tqdm], Answer],
@@ -35,10 +40,10 @@ def share_out(
 ) -> list[Answer]:
     """Every process returns every scene's answer, in the scenes' order.
 
-    size: the steps that `work` will add to the bar. The largest go first, so that all end together.
+    size: the steps that `work` will add to the bar.
     """
     sizes = [size(scene) for scene in scenes]
-    order = sorted(range(len(scenes)), key=lambda i: -sizes[i])
+    order = largest_first(sizes)
     handed_out = [0, *accumulate(sizes[i] for i in order)]
     patient = dist.new_group(backend="gloo", timeout=PATIENCE) if runtime.world > 1 else None
     answers = {}
