@@ -59,7 +59,9 @@ def adapted(
     tuned = backbone.blocks[-cfg.ttt_layers :]  # the last K, or all if there are fewer
     # The paper names no optimiser for TTT; this is the authors' code's. Under autocast the weights
     # stay in float32, where steps of 5e-6 do not vanish.
-    optimizer = torch.optim.AdamW(tuned.parameters(), cfg.ttt_lr, weight_decay=1e-3, fused=True)
+    optimizer = torch.optim.AdamW(
+        tuned.parameters(), cfg.ttt_lr, weight_decay=1e-3, fused=True, capturable=query.is_cuda
+    )
     # Keeps float16's gradients from underflowing. At any other precision it does nothing.
     scaler = torch.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 

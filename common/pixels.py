@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from common.gpu import upload
+
 
 def image_tensor(picture: np.ndarray, device: torch.device) -> Tensor:
     """(H, W, 3) uint8 -> (1, 3, H, W) in [0, 1]."""
-    return torch.from_numpy(picture).to(device).permute(2, 0, 1)[None] / 255
+    return upload(torch.from_numpy(picture), device).permute(2, 0, 1)[None] / 255
 
 
 def mask_tensor(mask: np.ndarray) -> Tensor:

@@ -10,6 +10,7 @@ Boxes and windows are (2, 2): the corners [[x0, y0], [x1, y1]], in pixels.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.flags import flag
+from common.gpu import download
 from common.pixels import mask_tensor
 from formats import rle
 from formats.footage import Footage, Sighting
@@ -96,8 +98,7 @@ class SamFootage(Footage):
         if not frames:
             return
         follower = (QuickFollower if self.quick else Follower)(self, start, mask, lead)
-        for frame in self.reading(frames):
-            yield frame, follower.step(frame)
+        yield from zip(frames, follower.through(self.reading(frames)), strict=True)
 
     def reading(self, frames: range) -> Iterable[int]:
         for i, frame in enumerate(frames):
@@ -121,6 +122,12 @@ def inside(array: np.ndarray, window: np.ndarray) -> np.ndarray:
     return array[y0:y1, x0:x1]
 
 
+def pixels_of(logits: Tensor, window: np.ndarray) -> Tensor:
+    """(1, 1, h, w) -> the window's (H, W) bool, stored by columns as RLE runs."""
+    width, height = (window[1] - window[0]).tolist()
+    return (F.interpolate(logits.mT.contiguous(), (width, height), mode="bilinear")[0, 0] > 0).T
+
+
 class Follower:
     def __init__(
         self, footage: SamFootage, start: int, mask: np.ndarray, lead: Lead | None
@@ -131,10 +138,35 @@ class Follower:
         if lead and lead.frame != start:
             self.memory.add(self.trace_of(lead.frame, rle.decode(lead.mask)))
 
-    def step(self, frame: int) -> Sighting:
-        look = self.look(frame, self.footage.whole, self.memory, self.footage.size)
-        self.memory.add(self.sam.trace(look.features, look.outline))
-        return look.seen
+    def through(self, frames: Iterable[int]) -> Iterator[Sighting]:
+        """Each frame is begun before the last one's mask is read, so that a GPU never waits."""
+        for answer, _ in pairwise(chain(map(self.begin, frames), [None])):
+            assert answer
+            yield answer()
+
+    def begin(self, frame: int) -> Callable[[], Sighting]:
+        features = self.footage.features(frame)
+        outline = self.sam.find(features, self.memory)
+        self.memory.add(self.sam.trace(features, outline))
+        return self.sighting(outline, self.footage.whole)
+
+    def sighting(self, outline: Outline, window: np.ndarray) -> Callable[[], Sighting]:
+        """Call the result, once the answer is needed on the CPU."""
+        wait = download(pixels_of(outline.logits, window), outline.presence, outline.quality)
+
+        def answer() -> Sighting:
+            pixels, presence, quality = wait()
+            mask = self.placed(pixels, window)
+            confidence = presence.sigmoid() * (quality if mask else 1)
+            return Sighting(mask, round(confidence.item(), 3))
+
+        return answer
+
+    def placed(self, pixels: Tensor, window: np.ndarray) -> rle.RLE | None:
+        """A window's mask, as the whole frame's."""
+        mask = np.zeros(self.footage.shape, bool, order="F")
+        inside(mask, window)[:] = pixels.numpy()
+        return rle.encode(mask) if pixels.numpy().any() else None
 
     def is_whole(self, window: np.ndarray) -> bool:
         return np.array_equal(window, self.footage.whole)
@@ -156,19 +188,6 @@ class Follower:
         )
         return self.sam.prompt(self.encode(frame, window, size), cover > cover.max() / 2)
 
-    def look(self, frame: int, window: np.ndarray, memory: Memory, size: int) -> Look:
-        features = self.encode(frame, window, size)
-        outline = self.sam.find(features, memory)
-        mask = self.mask_of(outline.logits, window)
-        confidence = outline.presence.sigmoid() * (outline.quality if mask else 1)
-        return Look(window, features, outline, Sighting(mask, round(confidence.item(), 3)))
-
-    def mask_of(self, logits: Tensor, window: np.ndarray) -> rle.RLE | None:
-        mask = np.zeros(self.footage.shape, bool, order="F")  # as RLE runs
-        part = inside(mask, window)
-        part[:] = (F.interpolate(logits, part.shape, mode="bilinear")[0, 0] > 0).cpu().numpy()
-        return rle.encode(mask) if part.any() else None
-
 
 class QuickFollower(Follower):
     def __init__(
@@ -187,6 +206,10 @@ class QuickFollower(Follower):
         self.key: Look | None = None  # SAM 2's last answer, which the flow carries on
         self.key_thumbnails: list[Tensor] = []
         self.wide_memory: Memory | None = None  # of whole frames, while the object is in doubt
+
+    def through(self, frames: Iterable[int]) -> Iterator[Sighting]:
+        """Each frame's window depends on the last one's mask."""
+        return map(self.step, frames)
 
     def step(self, frame: int) -> Sighting:
         seen = self.carried(frame) or self.found(frame)
@@ -216,7 +239,7 @@ class QuickFollower(Follower):
         moved = carry(logits, before[0], after)
         if moved is logits:
             return self.key.seen
-        mask = None if moved is None else self.mask_of(moved, window)
+        mask = None if moved is None else self.placed(pixels_of(moved, window), window)
         if not mask or self.is_cut_off(mask, window):
             return None
         return Sighting(mask, self.key.seen.confidence)
@@ -242,6 +265,11 @@ class QuickFollower(Follower):
         if not look.seen.mask:
             self.key_thumbnails.append(thumbnail(photo))
         return look.seen
+
+    def look(self, frame: int, window: np.ndarray, memory: Memory, size: int) -> Look:
+        features = self.encode(frame, window, size)
+        outline = self.sam.find(features, memory)
+        return Look(window, features, outline, self.sighting(outline, window)())
 
     def window_round(self, box: np.ndarray, margin: np.ndarray | float = 0) -> np.ndarray:
         """SAM 2 stretches it to a square, so its sides differ by at most about two to one."""

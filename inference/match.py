@@ -14,12 +14,13 @@ from PIL import Image
 from torch import Tensor
 
 from common.flags import flag
+from common.gpu import Replayed
 from common.light import balance
 from common.masks import jaccard, letterbox, tidy, unletterbox
 from common.pixels import coverage, image_tensor, mask_tensor
 from common.runtime import Runtime
 from inference.sharpen import Outliner, Region, sharpen
-from model import CCMP, View
+from model import CCMP, Pair, Prediction, View
 from pretrained.sam import load_image_sam
 from small.ccmp import CuedCCMP
 from training.checkpoint import SHIPPED_CCMP
@@ -94,6 +95,7 @@ class Matcher:
             runtime = replace(runtime, dtype=torch.float16 if on_gpu else torch.float32)
         self.runtime = runtime
         self.turn = threading.Lock()
+        self.replayed = Replayed(lambda a, b, *rest: self.run(model.pair(a, b), *rest))
         self.sam = load_image_sam(cfg.sam, runtime.device, runtime.dtype) if cfg.refine else None
 
     def steps(self) -> list[str]:
@@ -147,6 +149,17 @@ class Matcher:
         cover = coverage(square, view.grid)
         return F.interpolate(cover / cover.max().clamp(min=1e-12), shape)
 
+    def run(self, pair: Pair, queries: Tensor, ttt: TTTConfig | None) -> Prediction:
+        if ttt:
+            return predict_with_ttt(self.model, pair, queries, ttt, self.runtime)
+        return self.model(pair, queries)
+
+    def predict(self, pair: Pair, queries: Tensor, ttt: TTTConfig | None) -> Prediction:
+        """Letterboxed pictures are all of one shape, so a GPU can replay all the work on a pair."""
+        if queries.is_cuda and self.model.cfg.letterbox:
+            return self.replayed(pair.source.image, pair.target.image, queries, ttt)
+        return self.run(pair, queries, ttt)
+
     def answer(
         self,
         source: Picture,
@@ -159,10 +172,7 @@ class Matcher:
         queries = torch.cat([self.query(mask, source.view) for mask in masks])  # (Q, 1, h, w)
         guesses: list[Guess] = []
         for some in queries.to(self.runtime.device).split(1 if ttt else QUERIES_AT_ONCE):
-            if ttt:
-                prediction = predict_with_ttt(self.model, pair, some, ttt, self.runtime)
-            else:
-                prediction = self.model(pair, some)
+            prediction = self.predict(pair, some, ttt)
             guesses += map(Guess, prediction.logits[:, 0].cpu(), prediction.visibility.tolist())
         return guesses
 

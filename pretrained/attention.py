@@ -11,14 +11,22 @@ FUSED_IS_SLOW = CPU.get("avx512_bf16", False) and not CPU.get("amx_tile", False)
 TILE = 2**23  # entries of the matrix that exist at once
 
 
+def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """PyTorch's kernels, which need all three to be of one width."""
+    width = v.shape[-1]
+    if width < q.shape[-1]:
+        return fused(q, k, F.pad(v, (0, q.shape[-1] - width)))[..., :width]
+    return F.scaled_dot_product_attention(q, k, v)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are (B, heads, N, d). Memory is linear in N."""
+    """All are (B, heads, N, d), but v may be narrower. Memory is linear in N."""
     row = k.shape[:3].numel()  # entries for one query position, over the batch and the heads
     tiles_are_faster = FUSED_IS_SLOW and v.is_cpu and v.dtype == torch.bfloat16
     tiles_are_thin = 64 * row > TILE
     backward_keeps_tiles = q.requires_grad and q.shape[2] * row > TILE
     if not tiles_are_faster or tiles_are_thin or backward_keeps_tiles:
-        return F.scaled_dot_product_attention(q, k, v)
+        return fused(q, k, v)
 
     q = (q * q.shape[-1] ** -0.5).to(v)
     k = k.to(v).contiguous()

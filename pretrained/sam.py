@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -58,10 +58,10 @@ def spare_work(model: Any) -> None:
     for block in hiera.blocks:
         block.attn.forward = partial(hiera_attention, block.attn)
     sines = model.vision_encoder.neck.position_encoding
-    sines.forward = lru_cache(maxsize=12)(sines.forward)  # four levels of three sizes
+    sines.forward = cache(sines.forward)  # never dropped, since a CUDA graph may be reading it
     interpolated = hiera._get_pos_embed
 
-    @lru_cache(maxsize=3)
+    @cache
     def positions(grid: tuple[int, int], _: torch.device) -> Tensor:
         return interpolated(grid).contiguous()
 
@@ -127,6 +127,9 @@ def load_sam(name: str, kind: str, size: int = SIZE, dtype: torch.dtype = torch.
 
 def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tensor:
     """(H, W, 3) uint8 -> (1, 3, size, size). SAM 2 stretches its input to a square."""
+    if device.type == "cuda":  # which would wait longer for Pillow than it takes over the network
+        image = image_tensor(photo, device)
+        return normalise(F.interpolate(image, size, mode="bilinear", antialias=True))
     square = np.array(Image.fromarray(photo).resize((size, size), Image.Resampling.BILINEAR))
     return normalise(image_tensor(square, device))
 

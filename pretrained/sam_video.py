@@ -1,11 +1,12 @@
 """SAM 2 from one frame to the next: transformers' networks, with the memory kept here.
 
 Its own session holds whole frames of one size. inference/follow.py shows it windows of them too.
+Nothing here changes the model or waits for the device, so threads and CUDA graphs can share it.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.gpu import Replayed
 from common.runtime import Runtime
+from pretrained.attention import attention
 from pretrained.sam import load_sam, sam_input
 
 POINTERS = 16  # frames whose pointers are read, the prompt's included
@@ -46,6 +49,15 @@ class Outline(NamedTuple):
     pointer: Tensor
 
 
+class Positions(NamedTuple):
+    """Of a grid of h x w = N tokens, as each part of SAM 2 is told them."""
+
+    frame: Tensor  # (1, 1, N, 256)
+    memory: Tensor  # (1, 1, N, 64)
+    turns: Tensor  # (N, 128), complex: RoPE
+    decoder: Tensor  # (1, 256, h, w)
+
+
 class VideoSam:
     def __init__(self, name: str, runtime: Runtime, memories: int = 7) -> None:
         """memories: frames that each step attends to, the prompt's included. SAM 2's own is 7."""
@@ -53,16 +65,38 @@ class VideoSam:
         self.dtype = runtime.dtype
         self.device = runtime.device
         self.memories = memories
+        self.positions = cache(self.make_positions)
+        self.encode_image = Replayed(self.image_features)
+        self.find_from = Replayed(self.recall_and_decode)
+        self.trace = Replayed(self.remember)
 
     @cached_property
     def model(self) -> Any:
         """Photos never need it, nor does a run whose answers are all kept."""
-        return load_sam(self.name, "Sam2VideoModel", dtype=self.dtype).to(self.device)
+        model = load_sam(self.name, "Sam2VideoModel", dtype=self.dtype).to(self.device)
+        sines = model.memory_encoder.position_encoding
+        sines.forward = cache(sines.forward)  # as spare_work does for the encoder's
+        return model
+
+    def make_positions(self, side: int) -> Positions:
+        model = self.model
+        shape = torch.Size([1, 256, side, side])
+        frame = model.vision_encoder.neck.position_encoding(shape, self.device, self.dtype)
+        memory = model.memory_encoder.position_encoding(shape, self.device, self.dtype)
+        steps = torch.arange(side, device=self.device)
+        xy = torch.cartesian_prod(steps, steps).flip(1)  # (N, 2)
+        cos, sin = model.memory_attention.rotary_emb(frame.float(), xy)  # each angle twice
+        turns = torch.complex(cos[0, :, ::2], sin[0, :, ::2])
+        centres = (xy.to(self.dtype) + 0.5) / side
+        decoder = model.shared_image_embedding(centres.view(1, side, side, 2)).permute(0, 3, 1, 2)
+        return Positions(as_tokens(frame), as_tokens(memory), turns, decoder)
 
     def encode(self, photo: np.ndarray, size: int) -> Features:
         """For any object, and either direction of time."""
+        return self.encode_image(sam_input(photo, self.device, size))
+
+    def image_features(self, image: Tensor) -> Features:
         decoder = self.model.mask_decoder
-        image = sam_input(photo, self.device, size)  # (1, 3, size, size)
         fine, middle, coarse = self.model.vision_encoder(image).fpn_hidden_states
         return [decoder.conv_s0(fine), decoder.conv_s1(middle), coarse]
 
@@ -74,7 +108,18 @@ class VideoSam:
         return Trace(self.fuse(features, mask), pointer)
 
     def find(self, features: Features, memory: Memory) -> Outline:
-        return self.decode(features, self.recall(features[-1], memory))
+        traces = [memory.prompt, *memory.recent]
+        grid = features[-1].shape[2:]  # a remembered frame may have been of another size
+        places = [F.interpolate(t.places, grid, mode="bilinear") for t in traces[: self.memories]]
+        pointers = torch.stack([trace.pointer for trace in traces])  # (P, 256)
+        steps_ago = torch.arange(len(traces), device=self.device)
+        steps_ago[:1].fill_(memory.age)
+        return self.find_from(features, torch.cat(places), pointers, steps_ago)
+
+    def recall_and_decode(
+        self, features: Features, places: Tensor, pointers: Tensor, steps_ago: Tensor
+    ) -> Outline:
+        return self.decode(features, self.recall(features[-1], places, pointers, steps_ago))
 
     def nothing(self, outline: Outline) -> Outline:
         """As if SAM 2 had said that the object is not visible."""
@@ -83,7 +128,7 @@ class VideoSam:
             gone, -outline.presence.abs(), outline.quality, self.model.no_object_pointer[0]
         )
 
-    def trace(self, features: Features, outline: Outline) -> Trace:
+    def remember(self, features: Features, outline: Outline) -> Trace:
         logits = F.interpolate(outline.logits, scale_factor=4, mode="bilinear")
         hidden = (outline.presence <= 0) * self.model.occlusion_spatial_embedding_parameter
         return Trace(
@@ -96,48 +141,51 @@ class VideoSam:
         places, _ = self.model.memory_encoder(features[-1], mask)
         return places
 
-    def recall(self, coarse: Tensor, memory: Memory) -> Tensor:
-        """The frame's features (1, 256, h, w), after they have attended to the memory."""
+    def recall(self, coarse: Tensor, places: Tensor, pointers: Tensor, steps_ago: Tensor) -> Tensor:
+        """The frame's features (1, 256, h, w), after they have attended to the memory.
+
+        places: (M, 64, h, w). pointers: (P, 256). Both start with the prompt's, then the newest.
+        """
         from transformers.models.sam2_video.modeling_sam2_video import get_1d_sine_pe
 
         model = self.model
-        shape = coarse.shape
-        recent = list(memory.recent)
+        positions = self.positions(coarse.shape[-1])
 
-        # Each remembered frame is a grid of tokens, brought to this frame's size, which are told
-        # their place and their age.
-        frames = [memory.prompt, *recent[: self.memories - 1]]
-        place = as_tokens(model.memory_encoder.position_encoding(shape, self.device, coarse.dtype))
-        ages = model.memory_temporal_positional_encoding  # the prompt's is the last
-        keys = [as_tokens(F.interpolate(t.places, shape[2:], mode="bilinear")) for t in frames]
-        positions = [place + ages[i - 1] for i in range(len(frames))]
+        # Each remembered frame is a grid of tokens, whose keys are told their place and their age.
+        frames = as_tokens(places)  # (M, 1, N, 64)
+        ages = model.memory_temporal_positional_encoding.roll(1, dims=0)  # the prompt's was last
+        frame_keys = frames + (positions.memory + ages[: len(frames)])
 
         # Each pointer is four more tokens.
-        pointers = torch.stack([trace.pointer for trace in [memory.prompt, *recent]])  # (P, 256)
-        steps_ago = torch.tensor([memory.age, *range(1, len(pointers))], device=self.device)
         when = get_1d_sine_pe(steps_ago / (POINTERS - 1), pointers.shape[1])
         when = model.temporal_positional_encoding_projection_layer(when)  # (P, 64)
-        keys.append(pointers.view(-1, 1, when.shape[1]))
-        positions.append(when.repeat_interleave(4, dim=0)[:, None])
+        quarters = pointers.view(len(pointers), 4, -1)  # (P, 4, 64)
+        pointer_keys = quarters + when[:, None]
 
-        rows, columns = (torch.arange(n, device=self.device) for n in shape[2:])
-        model.memory_attention.position_ids = torch.cartesian_prod(rows, columns).flip(1)  # x, y
-        here = model.vision_encoder.neck.position_encoding(shape, self.device, coarse.dtype)
-        tokens = model.memory_attention(
-            as_tokens(coarse), torch.cat(keys), as_tokens(here), torch.cat(positions), len(keys[-1])
-        )
-        return tokens[0, 0].T.reshape(shape)
+        values = in_a_row(frames, quarters)  # (1, 1, M N + 4 P, 64)
+        x = as_tokens(coarse) + 0.1 * positions.frame  # (1, 1, N, 256)
+        for layer in model.memory_attention.layers:
+            normed = layer.layer_norm1(x)
+            keys = rotate(layer.self_attn.k_proj(normed), positions.turns)
+            x = x + attend(layer.self_attn, normed, keys, normed, positions.turns)
+
+            cross = layer.cross_attn_image
+            keys = rotate(cross.k_proj(frame_keys), positions.turns)
+            keys = in_a_row(keys, cross.k_proj(pointer_keys))
+            x = x + attend(cross, layer.layer_norm2(x), keys, values, positions.turns)
+
+            x = x + layer.linear2(layer.activation(layer.linear1(layer.layer_norm3(x))))
+        return model.memory_attention.layer_norm(x)[0].mT.view(coarse.shape)
 
     def decode(self, features: Features, coarse: Tensor, hint: Tensor | None = None) -> Outline:
         """The best of SAM 2's three masks. hint: a mask to go by, in place of the memory."""
         model = self.model
-        model.prompt_encoder.image_embedding_size = coarse.shape[2:]
-        no_point = torch.zeros(1, 1, 1, 2, device=self.device)
-        no_label = torch.full((1, 1, 1), -1, device=self.device)
-        sparse, dense = model.prompt_encoder(no_point, no_label, None, hint)
-        places = model.get_image_wide_positional_embeddings()
+        prompts = model.prompt_encoder
+        no_points = prompts.not_a_point_embed.weight.expand(1, 1, 2, -1)
+        no_hint = prompts.no_mask_embed.weight[..., None, None]
+        dense = no_hint if hint is None else prompts.mask_embed(hint)
         logits, quality, tokens, presence = model.mask_decoder(
-            coarse, places, sparse, dense, True, features[:2]
+            coarse, self.positions(coarse.shape[-1]).decoder, no_points, dense, True, features[:2]
         )
         best = quality.flatten().argmax(keepdim=True)
         presence = presence.float().squeeze()
@@ -150,6 +198,23 @@ class VideoSam:
         )
 
 
-def as_tokens(grid: Tensor) -> Tensor:
-    """(1, C, h, w) -> (h * w, 1, C)."""
-    return grid.flatten(2).permute(2, 0, 1)
+def as_tokens(grids: Tensor) -> Tensor:
+    """(M, C, h, w) -> (M, 1, h * w, C)."""
+    return grids.flatten(2).mT[:, None].contiguous()
+
+
+def in_a_row(*tokens: Tensor) -> Tensor:
+    """Several (..., C) -> (1, 1, all their tokens, C), for the memory's one head of attention."""
+    return torch.cat([x.flatten(0, -2) for x in tokens])[None, None]
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """RoPE on (..., N, 256), with each two channels as one complex number."""
+    numbers = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(numbers * turns).flatten(-2).to(x.dtype)
+
+
+def attend(layer: Any, x: Tensor, keys: Tensor, values: Tensor, turns: Tensor) -> Tensor:
+    """Attention averages the values, so projecting them afterwards is the same, and less work."""
+    queries = rotate(layer.q_proj(x), turns)
+    return layer.o_proj(layer.v_proj(attention(queries, keys, values.to(keys))))

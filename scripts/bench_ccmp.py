@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.runtime import Batch, Runtime
+from inference.match import MatchConfig, Matcher
 from losses import LossConfig, cycle_loss
 from model import CCMP, ModelConfig
 from pretrained.convnext import ConvNeXt, ConvNeXtConfig
@@ -18,7 +19,7 @@ from train import CCMPObjective, TrainConfig, accumulate
 from training.loader import pairs_at_once
 from training.optimizers import OptimizerConfig, make_optimizers
 from training.state import TrainingState
-from ttt import TTT_BY_TASK, TTTConfig, predict_with_ttt
+from ttt import TTT_BY_TASK, TTTConfig
 
 
 def paper_model(flags: BenchFlags, runtime: Runtime) -> CCMP:
@@ -38,6 +39,20 @@ def random_inputs(
     source, target = torch.rand(2, pairs, 3, size, size, device=runtime.device)
     blobs = (torch.rand(queries, 1, 8, 8, device=runtime.device) > 0.8).float()
     return source, F.interpolate(blobs, size), target
+
+
+def our_predictor(
+    model: CCMP, source: Tensor, target: Tensor, runtime: Runtime
+) -> Callable[[Tensor, TTTConfig | None], Tensor]:
+    """From queries to logits, as evaluate.py goes."""
+    matcher = Matcher(model, MatchConfig(refine=False), runtime)
+
+    @torch.no_grad()
+    def predict(queries: Tensor, ttt: TTTConfig | None) -> Tensor:
+        with runtime.autocast():
+            return matcher.predict(model.pair(source, target), queries, ttt).logits
+
+    return predict
 
 
 def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
@@ -62,9 +77,7 @@ def ttt_row(flags: BenchFlags, runtime: Runtime) -> Row:
         tuned.load_state_dict(saved)
         return logits
 
-    def ours(cfg: TTTConfig) -> Tensor:
-        return predict_with_ttt(model, model.pair(source, target), query, cfg, runtime).logits
-
+    ours = partial(our_predictor(model, source, target, runtime), query)
     untuned = ours(TTTConfig(ttt_steps=0))
 
     def change(adapt: Callable[[TTTConfig], Tensor]) -> Tensor:  # so that doing nothing disagrees
@@ -79,14 +92,12 @@ def infer_row(flags: BenchFlags, runtime: Runtime) -> Row:
     source, queries, target = random_inputs(1, 4, flags.size or 512, runtime)
 
     @torch.no_grad()
-    def predict(some: Tensor) -> Tensor:
-        with runtime.autocast():
-            return model(model.pair(source, target), some).logits
-
     def one_by_one() -> Tensor:
-        return torch.cat([predict(query) for query in queries.split(1)])
+        with runtime.autocast():
+            return torch.cat([model(model.pair(source, target), q[None]).logits for q in queries])
 
-    return Row(baseline=one_by_one, ours=partial(predict, queries))
+    ours = partial(our_predictor(model, source, target, runtime), queries, None)
+    return Row(baseline=one_by_one, ours=ours)
 
 
 def train_row(flags: BenchFlags, runtime: Runtime) -> Row:

@@ -19,6 +19,7 @@ from flow import PAPER_SAMPLER, Prompt, SamplerConfig, XTrack, sample
 from formats.footage import Masklet
 from inference.chunks import XTracker, XTrackerConfig, prepare_for_inference
 from inference.follow import SamFootage
+from inference.match import MatchConfig
 from losses import FlowLossConfig
 from pretrained.sam_video import VideoSam
 from pretrained.vae import VAEConfig, WanVAE
@@ -137,7 +138,7 @@ def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """Three objects through one chunk both ways, against a run of SAM 2 for each of the six."""
     preset = "paper" if runtime.device.type == "cuda" else "small"
     cfg = override(CurateConfig(), CURATE_PRESETS[preset])
-    sam = VideoSam(cfg.sam, runtime, cfg.memories)
+    sam = VideoSam(MatchConfig.sam, runtime, cfg.memories)
     scene = rendered("demo videos").scenes[0]
     first, last = 0, 12
     frames = range(first + 1, last)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch.utils import flop_counter
 
 from common.errors import UserError
 from common.flags import flag
+from common.gpu import Replayed
 from common.runtime import Runtime
 from pretrained.linear import CAN_PACK, PACKED
 
@@ -92,6 +94,8 @@ class Side:
         self.work = work
         reset_peak_memory(runtime)
         self.result = work().cpu()
+        if runtime.device.type == "cuda":
+            work()  # the second run records its graphs
         self.gigabytes = peak_gigabytes(runtime)
         self.runs: list[float] = []  # the seconds of each
 
@@ -156,7 +160,9 @@ def agreement(
 
 
 def eagerly(work: Work) -> Tensor:
-    with torch.compiler.set_stance("force_eager"):
+    """With nothing compiled or replayed."""
+    plainly = patch.object(Replayed, "__call__", lambda self, *given: self.function(*given))
+    with torch.compiler.set_stance("force_eager"), plainly:
         return work()
 
 
