@@ -11,6 +11,7 @@ def before_imports() -> None:
     # again and again while they load and once more at exit, is a fifth of a short run.
     gc.set_threshold(700, 10, 500)
     atexit.register(gc.freeze)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors, in large pages
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, leave_at_once)
 

@@ -1,5 +1,6 @@
 """SAM 2 on pictures, through transformers, without its processors' torchvision."""
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,15 +32,38 @@ def sam_attention(
     return attention(query, key, value).transpose(1, 2).contiguous(), None
 
 
-def hiera_attention(layer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
-    """Of SAM 2's encoder, on windows (B, h, w, D). transformers' makes a second attention matrix,
-    which it never reads."""
-    q, k, v = layer.qkv(hidden_states).chunk(3, dim=-1)  # (B, h, w, D) each
-    if layer.query_stride:  # between two stages
-        q = F.max_pool2d(q.permute(0, 3, 1, 2), layer.query_stride).permute(0, 2, 3, 1)
-    by_head = [x.flatten(1, 2).unflatten(2, (layer.num_attention_heads, -1)) for x in (q, k, v)]
-    attended = attention(*(x.transpose(1, 2) for x in by_head))  # (B, heads, h * w, d)
-    return layer.proj(attended.transpose(1, 2).reshape(q.shape))
+def pooled(x: Tensor, stride: Any) -> Tensor:
+    """(B, h, w, D), between two stages of the encoder."""
+    return F.max_pool2d(x.permute(0, 3, 1, 2), stride).permute(0, 2, 3, 1) if stride else x
+
+
+def hiera_block(block: Any, x: Tensor, **_: Any) -> Tensor:
+    """A block of SAM 2's encoder, on (1, H, W, D). transformers' also projects the windows'
+    padding, and makes a second attention matrix that it never reads."""
+    layer = block.attn
+    normed = block.layer_norm1(x)
+    if block.dim != block.dim_out:
+        x = pooled(block.proj(normed), block.query_stride)
+
+    qkv = layer.qkv(normed)[0]  # (H, W, 3 D)
+    height, width = qkv.shape[:2]
+    h, w = (block.window_size,) * 2 if block.window_size else (height, width)
+    rows = math.ceil(height / h)
+    columns = math.ceil(width / w)
+    if (rows * h, columns * w) != (height, width):  # zeros would be projected to the bias
+        padded = layer.qkv.bias.to(qkv).repeat(rows * h, columns * w, 1)
+        padded[:height, :width] = qkv
+        qkv = padded
+
+    qkv = qkv.view(rows, h, columns, w, 3, layer.num_attention_heads, -1)
+    q, k, v = qkv.permute(4, 0, 2, 5, 1, 3, 6).flatten(1, 3)  # (windows * heads, h, w, d) each
+    q = pooled(q, block.query_stride)
+    attended = attention(*(part.flatten(1, 2)[None] for part in (q, k, v)))
+    attended = attended.view(rows, columns, -1, *q.shape[1:])  # (rows, columns, heads, h, w, d)
+    attended = attended.permute(0, 3, 1, 4, 2, 5).reshape(1, rows * q.shape[1], -1, x.shape[3])
+
+    x = x + layer.proj(attended[:, : x.shape[1], : x.shape[2]])
+    return x + block.mlp(block.layer_norm2(x))
 
 
 def channels_last(_: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
@@ -56,7 +80,8 @@ def spare_work(model: Any) -> None:
     model.mask_decoder.transformer.register_forward_pre_hook(channels_last, with_kwargs=True)
     hiera = model.vision_encoder.backbone
     for block in hiera.blocks:
-        block.attn.forward = partial(hiera_attention, block.attn)
+        block.forward = partial(hiera_block, block)
+    hiera.patch_embed.to(memory_format=torch.channels_last)  # as the blocks read its output
     sines = model.vision_encoder.neck.position_encoding
     sines.forward = cache(sines.forward)  # never dropped, since a CUDA graph may be reading it
     interpolated = hiera._get_pos_embed
