@@ -40,7 +40,7 @@ from formats.footage import Masklet
 from formats.labels import KeptMasks, Label, Line, TrackJournal, Verdict, track_path
 from formats.record import Scene, Track, is_ego
 from formats.splits import describe, read_videos, recognise
-from inference.follow import SamFootage
+from inference.follow import SamFootage, Windows
 from pretrained.dino import DINOV3_VIT
 from pretrained.features import FeatureExtractor
 from pretrained.sam_video import VideoSam
@@ -121,19 +121,15 @@ def prompt_frames(track: Track, chunk: Chunk) -> list[int | None]:
     return [None, closest] if closest > chunk.start else [closest, None]
 
 
-def propagate(footage: SamFootage, anchor: Anchor | None, frames: range, order: range) -> Masklet:
-    """One pass of SAM 2, which visits `frames` in `order`. Without an anchor it is empty."""
-    masklet = Masklet(footage, frames)
-    if anchor:
-        for frame, seen in footage.follow(anchor.frame, anchor.mask, order):
-            masklet.put(frame, seen)
-    return masklet
-
-
 def both_ways(footage: SamFootage, anchors: list[Anchor | None], frames: range) -> list[Masklet]:
-    forward = propagate(footage, anchors[0], frames, order=frames)
-    backward = propagate(footage, anchors[1], frames, order=frames[::-1])
-    return [forward, backward]
+    """SAM 2's forward pass and its backward one. A pass without an anchor is empty."""
+    passes = [Masklet(footage, frames), Masklet(footage, frames)]
+    shared: Windows = {}  # so that a frame is encoded once for both
+    for masklet, anchor, order in zip(passes, anchors, [frames, frames[::-1]], strict=True):
+        if anchor:
+            for frame, seen in footage.follow(anchor.frame, anchor.mask, order, shared=shared):
+                masklet.put(frame, seen)
+    return passes
 
 
 # 2. Agreement between the two passes (appendix, "Unreliable Chunk Selection Details").

@@ -31,6 +31,12 @@ def box(rle: RLE) -> np.ndarray:
     return coco.toBbox(rle).reshape(2, 2).cumsum(axis=0)
 
 
+def gap(a: RLE, b: RLE) -> float:
+    """The pixels between their boxes, along the axis that has more. Negative if they overlap."""
+    first, second = box(a), box(b)
+    return float(np.maximum(first[0] - second[1], second[0] - first[1]).max())
+
+
 def iou(a: RLE | None, b: RLE | None) -> float:
     """0 if either is None."""
     return float(coco.iou([a], [b], [0])[0, 0]) if a and b else 0.0

@@ -30,10 +30,12 @@ READ_BACK = 16  # frames decoded together when time runs backwards, since video 
 KEPT_PIXELS = 2**26  # bytes of decoded frames, for each video
 KEPT_FEATURES = 2**27  # bytes of whole frames' features; a GPU keeps a tenth of its memory
 
-CONTEXT = 2.0  # a window's sides, in lengths of the object
+QUICK_SIZE = 448  # SAM 2's input; its own windows fit this exactly, and would pad 512
+CONTEXT = 1.75  # a window's sides, in lengths of the object
 SMALLEST_WINDOW = 64  # pixels
 SMALL_SIZE = 320  # SAM 2's input for a window that is tiny, or small and easy
 EASY = 0.9  # a confidence above which the next frame is taken to be easy
+SURE_PRESENCE = 5.0  # a logit above which a mask is remembered as if it had no soft edge
 SHAKY = 0.6  # one below which the whole frame is searched too
 SHAKY_PRESENCE = 2.0  # a logit below which the object may be leaving
 BACK_PRESENCE = 3.0  # what it then needs to count as back, since a look-alike gets nearly as much
@@ -83,8 +85,8 @@ class SamFootage(Footage):
         room = KEPT_FEATURES
         if sam.device.type == "cuda":
             room = torch.cuda.get_device_properties(sam.device).total_memory // 10
-        features_kept = room // (8 * size * size)  # four numbers a pixel, of two bytes
-        self.features = lru_cache(features_kept)(lambda frame: sam.encode(read(frame), size))
+        self.kept = room // (8 * size * size)  # four numbers a pixel, of two bytes
+        self.features = lru_cache(self.kept)(lambda frame: sam.encode(read(frame), size))
 
     def forget(self) -> None:
         """Free what is kept, while other videos are worked on."""
@@ -92,12 +94,24 @@ class SamFootage(Footage):
         self.decoded.cache_clear()
 
     def follow(
-        self, start: int, mask: np.ndarray, frames: range, lead: Lead | None = None
+        self,
+        start: int,
+        mask: np.ndarray,
+        frames: range,
+        lead: Lead | None = None,
+        shared: "Windows | None" = None,
     ) -> Iterator[tuple[int, Sighting]]:
-        """Each of `frames`, with the object that `mask` marks in frame `start`."""
+        """Each of `frames`, with the object that `mask` marks in frame `start`.
+
+        shared: a dict, empty at first, through which a pass leaves its windows to the way back.
+        """
         if not frames:
             return
-        follower = (QuickFollower if self.quick else Follower)(self, start, mask, lead)
+        follower = (
+            QuickFollower(self, start, mask, lead, shared)
+            if self.quick
+            else Follower(self, start, mask, lead)
+        )
         yield from zip(frames, follower.through(self.reading(frames)), strict=True)
 
     def reading(self, frames: range) -> Iterable[int]:
@@ -115,6 +129,14 @@ class Look(NamedTuple):
     features: Features
     outline: Outline
     seen: Sighting
+
+
+Windows = dict[int, Look]  # by frame
+
+
+def are_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether one window can stand in for the other."""
+    return bool((abs(a - b) < 0.15 * (a[1] - a[0])).all())
 
 
 def inside(array: np.ndarray, window: np.ndarray) -> np.ndarray:
@@ -191,8 +213,14 @@ class Follower:
 
 class QuickFollower(Follower):
     def __init__(
-        self, footage: SamFootage, start: int, mask: np.ndarray, lead: Lead | None
+        self,
+        footage: SamFootage,
+        start: int,
+        mask: np.ndarray,
+        lead: Lead | None,
+        shared: Windows | None,
     ) -> None:
+        self.shared = shared
         self.extent = np.zeros(2)  # its width and height, which a cover shrinks only slowly
         super().__init__(footage, start, mask, lead)
         self.start = start, rle.encode(mask)
@@ -257,9 +285,13 @@ class QuickFollower(Follower):
             else:
                 self.wide_memory = None
         if self.is_lost and look.seen.mask and look.outline.presence < BACK_PRESENCE:
-            look = look._replace(outline=self.sam.nothing(look.outline), seen=Sighting(None, 0.4))
+            look = self.denied(look)
 
-        self.memory.add(self.sam.trace(look.features, look.outline))
+        self.memory.add(self.trace_of_look(look))
+        if self.shared is not None:
+            self.shared[frame] = look
+            if len(self.shared) > self.footage.kept:
+                del self.shared[next(iter(self.shared))]
         self.key = look
         self.key_thumbnails = [thumbnail(inside(photo, look.window))]
         if not look.seen.mask:
@@ -267,9 +299,28 @@ class QuickFollower(Follower):
         return look.seen
 
     def look(self, frame: int, window: np.ndarray, memory: Memory, size: int) -> Look:
-        features = self.encode(frame, window, size)
+        earlier = self.shared.pop(frame, None) if self.shared else None
+        if earlier and are_alike(window, earlier.window) and not self.is_whole(window):
+            window, features = earlier.window, earlier.features
+        else:
+            features = self.encode(frame, window, size)
         outline = self.sam.find(features, memory)
         return Look(window, features, outline, self.sighting(outline, window)())
+
+    def denied(self, look: Look) -> Look:
+        return look._replace(outline=self.sam.nothing(look.outline), seen=Sighting(None, 0.4))
+
+    def has_left(self, find: rle.RLE) -> bool:
+        """Whether the object was last at an edge of the picture, and this find is far from it."""
+        is_at_edge = (abs(self.box - self.footage.whole) <= 2).any()
+        return bool(is_at_edge and rle.gap(self.last[1], find) > self.extent.max())
+
+    def trace_of_look(self, look: Look) -> Trace:
+        """At this size thin parts are faint, and a soft memory would wear them away."""
+        outline = look.outline
+        if outline.presence > SURE_PRESENCE:
+            outline = outline._replace(logits=1000 * outline.logits)
+        return self.sam.trace(look.features, outline)
 
     def window_round(self, box: np.ndarray, margin: np.ndarray | float = 0) -> np.ndarray:
         """SAM 2 stretches it to a square, so its sides differ by at most about two to one."""
@@ -329,7 +380,7 @@ class QuickFollower(Follower):
             if self.last != self.start:
                 self.wide_memory.add(self.wide_trace(*self.last))
         wide = self.look(frame, self.footage.whole, self.wide_memory, self.footage.size)
-        self.wide_memory.add(self.sam.trace(wide.features, wide.outline))
+        self.wide_memory.add(self.trace_of_look(wide))
         if not wide.seen.mask:
             return nearby or wide
         is_near = nearby and nearby.seen.mask
@@ -340,6 +391,8 @@ class QuickFollower(Follower):
             return nearby
         window = self.window_round(rle.box(wide.seen.mask))
         there = self.look(frame, window, self.memory, self.footage.size)
+        if self.has_left(wide.seen.mask) and there.outline.presence < SURE_PRESENCE:
+            return nearby or self.denied(there)
         if not nearby or not nearby.seen.mask:
             return there
         is_better = there.seen.mask and there.seen.confidence > nearby.seen.confidence + 0.05

@@ -13,7 +13,7 @@ from torch import Tensor
 SIDE = 96  # pixels, to which a window is shrunk
 LEVELS = (4, 2, 1)  # of the pyramid, as divisors of that side
 CHANGED = 0.25  # a pixel's difference, in deviations of the window's own pixels
-UNEXPLAINED = 0.08  # the most changed pixels that the flow may leave, as a share of the object's
+UNEXPLAINED = 0.2  # the most changed pixels that the flow may leave, as a share of the object's
 
 
 def thumbnail(photo: np.ndarray) -> Tensor:

@@ -13,7 +13,7 @@ So no single answer decides anything:
 
 import math
 from dataclasses import dataclass, field
-from itertools import permutations
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ RETURN_VOTE = 1.0  # SAM 2's own, for a run that it finds after a break
 SURE = 1.5  # a belief above which the view is not searched
 REFUTED = -1.0  # one below which SAM 2 gives up
 FAINT = 0.35  # of the belief in an object's best run: what its other runs need
+TOO_CLOSE = 1.0  # two rivals whose beliefs differ by less get one more vote each
 REACH = 16  # frames, at which a vote counts half
 WORTH_FOLLOWING = 0.25  # a find's confidence
 SOONEST = 4  # frames between two votes, or two searches, at first
@@ -63,6 +64,9 @@ class Run:
         weights /= weights.max()
         return float(weights @ log_odds / (weights.sum() + 0.3)) - self.handicap
 
+    def mean_belief(self, frames: list[int]) -> float:
+        return float(np.mean([self.belief(frame) for frame in frames]))
+
 
 def logit(chance: float) -> float:
     chance = min(max(chance, 1e-6), 1 - 1e-6)
@@ -73,10 +77,7 @@ def continues(before: rle.RLE | None, after: rle.RLE | None) -> bool:
     """Whether two frames' masks are near enough to be one thing in motion."""
     if not before or not after:
         return False
-    a = rle.box(before)
-    b = rle.box(after)
-    gap = np.maximum(a[0] - b[1], b[0] - a[1]).max()
-    return bool(gap < 0.03 * max(before["size"]))
+    return rle.gap(before, after) < 0.03 * max(before["size"])
 
 
 class ViewSearch:
@@ -253,16 +254,24 @@ class ViewSearch:
 
         Nor is it elsewhere, unless it is more convincing there than it was beside the other.
         """
-        side_by_side: dict[tuple[Run, Run], list[tuple[float, float]]] = {}
+        side_by_side: dict[tuple[Run, Run], list[int]] = {}
         for frame, runs in self.runs_at.items():
-            for run, other in permutations(runs, 2):
-                if run.object == other.object and rle.iou(run.mask(frame), other.mask(frame)) < 0.1:
-                    beliefs = run.belief(frame), other.belief(frame)
-                    side_by_side.setdefault((run, other), []).append(beliefs)
-        for (run, _), both in side_by_side.items():
-            own, others = np.mean(both, axis=0)
-            if own < others and len(both) > 1:  # SAM 2 may stray for one frame
-                run.handicap = max(run.handicap, own + 1)
+            for a, b in combinations(runs, 2):
+                if a.object == b.object and rle.iou(a.mask(frame), b.mask(frame)) < 0.1:
+                    side_by_side.setdefault((a, b), []).append(frame)
+        # SAM 2 may stray for one frame.
+        rivals = [(pair, frames) for pair, frames in side_by_side.items() if len(frames) > 1]
+
+        for pair, frames in rivals:
+            a_belief, b_belief = (run.mean_belief(frames) for run in pair)
+            if abs(a_belief - b_belief) < TOO_CLOSE and max(a_belief, b_belief) > self.enough:
+                for run in pair:  # both in one frame, so that both are asked with one mask
+                    self.weigh(run, [frames[len(frames) // 2]])
+
+        beliefs = [{run: run.mean_belief(frames) for run in pair} for pair, frames in rivals]
+        for belief in beliefs:
+            run = min(belief, key=belief.__getitem__)
+            run.handicap = max(run.handicap, belief[run] + 1)
 
     def mark_down_the_faint(self) -> None:
         """Once the matcher has been sure of an object in this view, a lukewarm run is suspect."""

@@ -17,7 +17,7 @@ from formats import rle
 from formats.footage import Masklet, Sighting
 from formats.marks import Mark
 from formats.notebook import Notebook
-from inference.follow import FollowConfig
+from inference.follow import QUICK_SIZE, FollowConfig
 from inference.footage import MatchedFootage, MatchedMasklet, Reference
 from inference.joint import joint
 from inference.match import Matcher
@@ -126,7 +126,7 @@ class SamTracker:
         key: str = "",
     ) -> MatchedFootage:
         """notebook: to keep answers for a later run. key: then, what the video holds."""
-        size = 1024 if self.full_quality else 512
+        size = 1024 if self.full_quality else QUICK_SIZE
         return MatchedFootage(
             name,
             read,

@@ -13,7 +13,7 @@ from common.pixels import coverage
 from common.runtime import Runtime
 from formats import rle
 from formats.folders import read_folders
-from inference.follow import SamFootage
+from inference.follow import QUICK_SIZE, SamFootage
 from inference.match import MatchConfig
 from pretrained.sam import quietly, sam_input
 from pretrained.sam_video import VideoSam
@@ -61,7 +61,7 @@ def video_row(flags: BenchFlags, runtime: Runtime) -> Row:
     @torch.no_grad()
     def ours() -> Tensor:
         times = np.arange(FRAMES) / 30
-        footage = SamFootage(camera, lambda i: photos[order[i]], times, sam, 512, quick=True)
+        footage = SamFootage(camera, lambda i: photos[order[i]], times, sam, QUICK_SIZE, quick=True)
         with runtime.autocast():
             our_masks[:] = [seen.mask for _, seen in footage.follow(0, prompt, range(1, FRAMES))]
         return torch.zeros(())

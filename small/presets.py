@@ -135,7 +135,7 @@ SMALL_PRESETS: dict[tuple[str, str, int], Overrides] = {
 
 SMALL_CURATION: Overrides = {
     "sam": "facebook/sam2.1-hiera-tiny",
-    "size": 512,
+    "size": 448,
     "memories": 3,
     "quick": True,
     "vggt": "none",
