@@ -168,7 +168,7 @@ def write_overlay(path: Path, panels: list[Panel]) -> None:
     fps = min(60, max((len(t) - 1) / (t[-1] - t[0]) if len(t) > 1 else 1 for t in clocks))
     spans = [np.arange(round(t[0] * fps), round(t[-1] * fps) + 1) for t in clocks]
     ticks = np.unique(np.concatenate(spans))
-    with write_video(path, fps) as append, ThreadPoolExecutor(1) as encoder:
+    with write_video(path, fps, preset="superfast") as append, ThreadPoolExecutor(1) as encoder:
         encoding = encoder.submit(lambda: None)  # of the last frame, while the next is drawn
         for tick in tqdm(ticks, "drawing", unit="frame", disable=None, leave=False):
             picture = in_rows([panel.draw(tick / fps) for panel in panels])

@@ -162,14 +162,14 @@ def decoder_for(video: Video, process: int, thread: int) -> Decoder:
 
 @contextmanager
 def write_video(
-    path: Path, fps: float, keyframe_every: int = 10
+    path: Path, fps: float, keyframe_every: int = 10, preset: str = "veryfast"
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that appends one (H, W, 3) uint8 frame to an H.264 file."""
     with files.atomic(path) as partial, av.open(str(partial.resolve()), "w") as container:
         stream = container.add_stream(
             "libx264",
             rate=Fraction(fps).limit_denominator(1001),
-            options={"crf": "18", "preset": "veryfast", "g": str(keyframe_every)},
+            options={"crf": "18", "preset": preset, "g": str(keyframe_every)},
         )
         stream.thread_count = 1  # also makes the bytes the same on every machine
         reformatter = VideoReformatter()

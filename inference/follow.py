@@ -7,10 +7,11 @@ and it leaves to optical flow (motion.py) the frames in which little happens.
 Boxes and windows are (2, 2): the corners [[x0, y0], [x1, y1]], in pixels.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ SURE_PRESENCE = 5.0  # a logit above which a mask is remembered as if it had no 
 SHAKY = 0.6  # one below which the whole frame is searched too
 SHAKY_PRESENCE = 2.0  # a logit below which the object may be leaving
 BACK_PRESENCE = 3.0  # what it then needs to count as back, since a look-alike gets nearly as much
+PATIENCE = 8  # for every so many frames that the object has been lost, one more may be skipped
+MOST_SKIPPED = 3
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ class SamFootage(Footage):
         self.quick = quick
         self.whole = np.array([(0, 0), self.shape[::-1]])
 
-        frames_kept = max(READ_BACK, KEPT_PIXELS // (3 * self.shape[0] * self.shape[1]))
+        frames_kept = max(
+            READ_BACK + MOST_SKIPPED, KEPT_PIXELS // (3 * self.shape[0] * self.shape[1])
+        )
         read = self.read = self.decoded = lru_cache(frames_kept)(self.read)
         room = KEPT_FEATURES
         if sam.device.type == "cuda":
@@ -158,7 +163,7 @@ class Follower:
         self.sam = footage.sam
         self.memory = Memory(self.trace_of(start, mask))
         if lead and lead.frame != start:
-            self.memory.add(self.trace_of(lead.frame, rle.decode(lead.mask)))
+            self.memory = self.memory.after(self.trace_of(lead.frame, rle.decode(lead.mask)))
 
     def through(self, frames: Iterable[int]) -> Iterator[Sighting]:
         """Each frame is begun before the last one's mask is read, so that a GPU never waits."""
@@ -169,7 +174,7 @@ class Follower:
     def begin(self, frame: int) -> Callable[[], Sighting]:
         features = self.footage.features(frame)
         outline = self.sam.find(features, self.memory)
-        self.memory.add(self.sam.trace(features, outline))
+        self.memory = self.memory.after(self.sam.trace(features, outline))
         return self.sighting(outline, self.footage.whole)
 
     def sighting(self, outline: Outline, window: np.ndarray) -> Callable[[], Sighting]:
@@ -236,8 +241,23 @@ class QuickFollower(Follower):
         self.wide_memory: Memory | None = None  # of whole frames, while the object is in doubt
 
     def through(self, frames: Iterable[int]) -> Iterator[Sighting]:
-        """Each frame's window depends on the last one's mask."""
-        return map(self.step, frames)
+        """While the object stays lost, a copy of this follower looks a few frames ahead.
+
+        If the copy sees nothing either, it takes over. Otherwise none of those frames is skipped.
+        """
+        follower = self
+        frames = iter(frames)
+        for frame in frames:
+            away = abs(frame - follower.last[0]) if follower.is_lost else 0
+            some = [frame, *islice(frames, min(away // PATIENCE, MOST_SKIPPED))]
+            if len(some) > 1:
+                scout = copy.copy(follower)
+                seen = scout.step(some[-1])
+                if not seen.mask:
+                    follower = scout
+                    yield from [seen] * len(some)
+                    continue
+            yield from map(follower.step, some)
 
     def step(self, frame: int) -> Sighting:
         seen = self.carried(frame) or self.found(frame)
@@ -287,7 +307,7 @@ class QuickFollower(Follower):
         if self.is_lost and look.seen.mask and look.outline.presence < BACK_PRESENCE:
             look = self.denied(look)
 
-        self.memory.add(self.trace_of_look(look))
+        self.memory = self.memory.after(self.trace_of_look(look))
         if self.shared is not None:
             self.shared[frame] = look
             if len(self.shared) > self.footage.kept:
@@ -378,14 +398,15 @@ class QuickFollower(Follower):
         if not self.wide_memory:
             self.wide_memory = Memory(self.wide_prompt)
             if self.last != self.start:
-                self.wide_memory.add(self.wide_trace(*self.last))
+                self.wide_memory = self.wide_memory.after(self.wide_trace(*self.last))
         wide = self.look(frame, self.footage.whole, self.wide_memory, self.footage.size)
-        self.wide_memory.add(self.trace_of_look(wide))
+        self.wide_memory = self.wide_memory.after(self.trace_of_look(wide))
         if not wide.seen.mask:
             return nearby or wide
         is_near = nearby and nearby.seen.mask
         if (self.is_lost or not is_near) and wide.outline.presence > BACK_PRESENCE:
-            self.memory.recent.clear()  # it is full of the object's absence, and would deny it
+            # The memory is full of the object's absence, and would deny it.
+            self.memory = self.memory._replace(recent=())
             return wide
         if nearby and rle.iou(wide.seen.mask, nearby.seen.mask) > 0.5:
             return nearby

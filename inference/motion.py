@@ -4,6 +4,8 @@ It takes a fiftieth of SAM 2's time. Wherever it cannot account for the pixels o
 object, as when something covers it or it moves fast, it says so, and SAM 2 does the frame.
 """
 
+from functools import cache
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -19,19 +21,34 @@ UNEXPLAINED = 0.2  # the most changed pixels that the flow may leave, as a share
 def thumbnail(photo: np.ndarray) -> Tensor:
     """(1, 3, SIDE, SIDE) in [0, 1]."""
     small = Image.fromarray(photo).resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2)
-    return torch.from_numpy(np.array(small)).permute(2, 0, 1)[None] / 255
+    return torch.from_numpy(np.array(small)).permute(2, 0, 1).contiguous()[None] / 255
+
+
+@cache
+def box_filter(side: int, width: int) -> Tensor:
+    """(side, side), whose row i averages the `width` pixels round pixel i."""
+    pixels = torch.arange(side)
+    near = (pixels - pixels[:, None]).abs() <= width // 2
+    return near / near.sum(1, keepdim=True)
 
 
 def blur(x: Tensor, width: int) -> Tensor:
-    x = F.avg_pool2d(x, (1, width), 1, (0, width // 2), count_include_pad=False)
-    return F.avg_pool2d(x, (width, 1), 1, (width // 2, 0), count_include_pad=False)
+    """Of squares (..., side, side). At this size two products are quicker than pooling."""
+    mean = box_filter(x.shape[-1], width)
+    with torch.autocast("cpu", enabled=False):
+        return mean @ x @ mean.T
+
+
+@cache
+def pixel_grid(side: int) -> Tensor:
+    """(1, side, side, 2): each pixel's x and y, from -1 to 1."""
+    return F.affine_grid(torch.eye(2, 3)[None], [1, 1, side, side], align_corners=False)
 
 
 def warp(x: Tensor, flow: Tensor) -> Tensor:
     """x at each pixel plus its flow. flow: (1, 2, h, w), as x and y in halves of the side."""
     flow = F.interpolate(flow, x.shape[2:], mode="bilinear")
-    grid = F.affine_grid(torch.eye(2, 3)[None], list(x.shape), align_corners=False)
-    grid = grid + flow.permute(0, 2, 3, 1)  # (1, H, W, 2)
+    grid = pixel_grid(x.shape[-1]) + flow.permute(0, 2, 3, 1)  # (1, H, W, 2)
     return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
 

@@ -4,8 +4,6 @@ Its own session holds whole frames of one size. inference/follow.py shows it win
 Nothing here changes the model or waits for the device, so threads and CUDA graphs can share it.
 """
 
-from collections import deque
-from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -31,15 +29,13 @@ class Trace(NamedTuple):
     pointer: Tensor  # (256,): the object as one vector
 
 
-@dataclass
-class Memory:
+class Memory(NamedTuple):
     prompt: Trace
-    recent: deque[Trace] = field(default_factory=lambda: deque(maxlen=POINTERS - 1))  # newest first
+    recent: tuple[Trace, ...] = ()  # newest first
     age: int = 1  # steps from the prompt to the next frame
 
-    def add(self, trace: Trace) -> None:
-        self.recent.appendleft(trace)
-        self.age += 1
+    def after(self, trace: Trace) -> "Memory":
+        return Memory(self.prompt, (trace, *self.recent)[: POINTERS - 1], self.age + 1)
 
 
 class Outline(NamedTuple):

@@ -1,15 +1,20 @@
 """Optical flow between SAM 2's frames, and the window that follows the object."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
+from helpers import Still
 from PIL import Image
 
 from common.masks import jaccard
 from common.pixels import mask_tensor
 from common.runtime import DeviceConfig, choose_runtime
+from curate import Anchor, both_ways
 from formats import rle
-from inference.follow import SamFootage
+from formats.footage import Sighting
+from inference.follow import MOST_SKIPPED, QuickFollower, SamFootage
 from inference.match import MatchConfig
 from inference.motion import carry, thumbnail
 from pretrained.sam_video import VideoSam
@@ -75,3 +80,40 @@ def test_the_window_finds_an_object_that_jumps_out_of_it_and_still_frames_cost_n
             truth = rle.encode_unless_empty(shots[i][1])
             assert rle.iou(seen.mask, truth) > 0.9 if truth else seen.mask is None
     assert worked_on == {1, 6, 9}
+
+
+@pytest.mark.parametrize("back", range(60, 65))
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_lost_object_costs_less_but_its_return_is_seen_at_once(monkeypatch, back, step):
+    photo, mask = shot(60, 60)
+    start = 0 if step > 0 else 99
+    worked_on = []
+
+    def is_there(frame):
+        return not 5 <= abs(frame - start) < back
+
+    def found(_, frame):
+        worked_on.append(frame)
+        return Sighting(rle.encode(mask) if is_there(frame) else None, 1.0)
+
+    monkeypatch.setattr(QuickFollower, "found", found)
+    footage = SamFootage("", lambda _: photo, np.arange(100), Still(), 64, quick=True)
+    frames = range(start + step, start + 100 * step, step)
+    visible = [(i, bool(seen.mask)) for i, seen in footage.follow(start, mask, frames)]
+    assert visible == [(i, is_there(i)) for i in frames]
+    assert sum(not is_there(i) for i in worked_on) < 0.5 * (back - 5)
+    assert abs(np.diff(worked_on)).max() == MOST_SKIPPED + 1
+
+
+@torch.no_grad()
+def test_the_way_back_uses_the_windows_that_the_way_there_encoded(monkeypatch):
+    monkeypatch.setattr(QuickFollower, "carried", lambda *_: None)
+    shots = [shot(100 + 4 * i, 100, side=480) for i in range(5)]
+    runtime = choose_runtime(DeviceConfig("cpu"))
+    sam = VideoSam(MatchConfig().sam, runtime, memories=3)
+    sam.encode = Mock(wraps=sam.encode)
+    footage = SamFootage("", lambda i: shots[i][0], np.arange(5), sam, 224, quick=True)
+    with runtime.autocast():
+        passes = both_ways(footage, [Anchor(i, shots[i][1]) for i in (0, 4)], range(1, 4))
+    assert all(jaccard(found[i], shots[i][1]) > 0.9 for found in passes for i in range(1, 4))
+    assert sam.encode.call_count == 5

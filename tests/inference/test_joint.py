@@ -21,7 +21,7 @@ from formats.tracks import Tracks
 from inference.footage import LEG, MatchedFootage, Reference
 from inference.joint import find_homes, joint
 from inference.match import Match
-from inference.runs import logit
+from inference.runs import Run, ViewSearch, logit
 from inference.track import ROUTES
 
 A, B = np.zeros((2, 40, 40), bool)
@@ -148,6 +148,19 @@ def test_the_marked_view_is_sam_alone_and_every_frame_gets_an_answer(seed):
     ours = follow("joint", source, target, frame, errors)
     assert ours[0] == follow("match-then-track", source, target, frame)[0]
     assert len(ours[1]) == len(target)
+
+
+def test_two_close_rivals_are_weighed_in_one_frame_before_either_is_ruled_out():
+    target = empty("target", "2222", Gullible())
+    looks = SimpleNamespace(weigh=lambda asked: 3.0 if asked.mask == CODES["A"] else -1.0)
+    search = ViewSearch({1: target}, {1: looks}, set(), 0.5)
+    for letter, vote in [("A", 2.0), ("b", 2.3)]:
+        rival = Run(1)
+        for frame in target.frames:
+            search.extend(rival, frame, Sighting(CODES[letter], 1.0))
+        rival.vote(0, vote)
+    search.mark_down_look_alikes()
+    assert [search.choose(frame)[1].mask for frame in target.frames] == [CODES["A"]] * 4
 
 
 def test_the_baselines_fail_as_the_paper_says():

@@ -39,7 +39,7 @@ def test_our_memory_gives_what_transformers_own_session_gives(videos):
     for photo in clip[1:]:
         features = sam.encode(photo, 256)
         outline = sam.find(features, memory)
-        memory.add(sam.trace(features, outline))
+        memory = memory.after(sam.trace(features, outline))
         ours.append(outline.logits[0])
 
     model = load_sam(MatchConfig().sam, "Sam2VideoModel", 256)
