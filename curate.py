@@ -300,7 +300,7 @@ class Propagator:
         self.cfg = cfg
         self.checks = checks
         self.runtime = runtime
-        self.sam = VideoSam(cfg.sam, runtime, cfg.memories)
+        self.sam = VideoSam(cfg.sam, runtime.int8_only_if(cfg.quick), cfg.memories)
         vggt = cfg.vggt if checks.geometric and cfg.vggt != "none" else None
         self.features = FeatureExtractor(cfg.dino, vggt, cfg.vggt_layer, runtime.device)
 

@@ -269,7 +269,7 @@ def evaluate(flags: EvaluateFlags, split: Split, typed: Overrides, runtime: Runt
 
     data = override(DataConfig(), typed)
     settings = vars(flags) | method_settings(cfg, typed) | vars(data)
-    settings["precision"] = finder.runtime.dtype
+    settings["precision"] = finder.runtime.precision
     contents = {
         "checkpoint": fingerprint(checkpoint_file(finder.checkpoint)),
         **places(data.data, data.splits),

@@ -27,7 +27,9 @@ class DeviceConfig:
     """Device"""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = flag("auto", "where to compute")
-    precision: Literal["auto", "fp32", "bf16"] = flag("auto", "auto is bf16 where it is fast")
+    precision: Literal["auto", "fp32", "bf16"] = flag(
+        "auto", "auto is bf16 where it is fast; other x86 CPUs predict partly in int8"
+    )
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Runtime:
     dtype: torch.dtype = torch.float32
     rank: int = 0
     world: int = 1  # the number of processes
+    int8: bool = False  # for the small models' predictions; see pretrained/linear.py
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8 else str(self.dtype)
+
+    def int8_only_if(self, is_allowed: bool) -> "Runtime":
+        return replace(self, int8=self.int8 and is_allowed)
 
     @property
     def is_main(self) -> bool:
@@ -126,6 +136,11 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
+def has_int8(device: torch.device) -> bool:
+    has_avx2 = torch.cpu.get_capabilities().get("avx2", False)
+    return device.type == "cpu" and has_avx2 and torch.backends.mkldnn.is_available()
+
+
 def choose_runtime(cfg: DeviceConfig, world: int = 1) -> Runtime:
     """The device and the precision. Unlike `start`, it changes nothing in the process."""
     available = {
@@ -139,7 +154,8 @@ def choose_runtime(cfg: DeviceConfig, world: int = 1) -> Runtime:
         raise UserError(f"device {kind} is not available here; choose {' or '.join(present)}")
     device = torch.device(kind)
     bf16 = has_bf16(device) if cfg.precision == "auto" else cfg.precision == "bf16"
-    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, world=world)
+    int8 = cfg.precision == "auto" and not bf16 and has_int8(device)
+    return Runtime(device, torch.bfloat16 if bf16 else torch.float32, world=world, int8=int8)
 
 
 @contextmanager

@@ -96,7 +96,7 @@ class Matcher:
         self.runtime = runtime
         self.turn = threading.Lock()
         self.replayed = Replayed(lambda a, b, *rest: self.run(model.pair(a, b), *rest))
-        self.sam = load_image_sam(cfg.sam, runtime.device, runtime.dtype) if cfg.refine else None
+        self.sam = load_image_sam(cfg.sam, runtime) if cfg.refine else None
 
     def steps(self) -> list[str]:
         """The names of what `find` does."""
@@ -107,7 +107,8 @@ class Matcher:
         steps = [*self.steps(), "SAM 2"] if self.sam else self.steps()
         weights = self.cfg.checkpoint or "the shipped small model"
         method = f"{' + '.join(steps)} at {self.model.cfg.size} pixels"
-        return f"{method}\nweights: {weights}\ndevice: {self.runtime}"
+        device = f"{self.runtime} and int8" if self.runtime.int8 else self.runtime
+        return f"{method}\nweights: {weights}\ndevice: {device}"
 
     def believes(self, match: Match) -> bool:
         """Whether the object counts as visible."""

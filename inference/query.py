@@ -52,7 +52,7 @@ def outlined(
 ) -> np.ndarray:
     """SAM 2's mask for points or a box. what: to call them in a message."""
     with runtime.autocast():
-        model = load_image_sam(sam, runtime.device, runtime.dtype)
+        model = load_image_sam(sam, runtime)
         mask = mask_from_clicks(model, photo, points, box=box)
     if not mask.any():
         raise UserError(f"SAM 2 found no object at {what}; give a mask instead")
@@ -86,7 +86,7 @@ def clicked(
     if runtime.world > 1:
         raise UserError(f"no window opens under torchrun; {instead}")
     require_display(instead)
-    return click_marks(views, load_image_sam(sam, runtime.device, runtime.dtype), runtime, single)
+    return click_marks(views, load_image_sam(sam, runtime), runtime, single)
 
 
 def click_scene(folder: Path, scene: MarkedScene, sam: str, runtime: Runtime) -> None:

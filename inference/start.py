@@ -13,6 +13,8 @@ from inference.judge import load_judge
 from inference.match import MatchConfig, Matcher
 from inference.second_look import SecondLookMatcher, can_look_again
 from inference.track import SamTracker
+from pretrained.linear import allow_int8
+from small.ccmp import CuedCCMP
 from training.checkpoint import SHIPPED_CCMP, load_ccmp
 from ttt import TTT_BY_TASK, TTTConfig, ttt_for
 
@@ -51,6 +53,9 @@ def load_matcher(
     if not cfg.token:
         for p in model.projector.parameters():
             p.zero_()
+    runtime = runtime.int8_only_if(isinstance(model, CuedCCMP) and not cfg.ttt)
+    if runtime.int8:
+        allow_int8(model)
     if cfg.refine is None:  # SAM 2 would hide what a change to nano does
         cfg = replace(cfg, refine=not (as_published or model.cfg.encoder_blocks))
 
@@ -62,6 +67,7 @@ def load_matcher(
 
 def load_tracker(method: str, typed: Overrides, runtime: Runtime) -> Tracker:
     if method == "xtrack":
+        runtime = replace(runtime, int8=False)
         tracker = XTracker(override(XTrackerConfig(), typed), SamplerConfig(), runtime)
         # One step is known to be enough only for the small model.
         is_wan = tracker.model.cfg.base != "none"

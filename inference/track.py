@@ -103,14 +103,15 @@ class SamTracker:
         on_gpu = self.runtime.device.type == "cuda"
         self.full_quality = on_gpu if cfg.full_quality is None else cfg.full_quality
         self.memories = cfg.memories or (7 if self.full_quality else 4)
-        self.sam = VideoSam(matcher.cfg.sam, self.runtime, self.memories)
+        runtime = self.runtime.int8_only_if(not self.full_quality)
+        self.sam = VideoSam(matcher.cfg.sam, runtime, self.memories)
 
     @cached_property
     def settings(self) -> list[object]:
         """All that the answers in a notebook depend on. The number counts changes to the code."""
         matcher = self.matcher
         weights = fingerprint(checkpoint_file(self.checkpoint))
-        own = replace(matcher.cfg, checkpoint=None), matcher.ttt, self.runtime.dtype
+        own = replace(matcher.cfg, checkpoint=None), matcher.ttt, self.runtime.precision
         return [1, weights, repr(own), self.full_quality, self.memories]
 
     def __str__(self) -> str:

@@ -22,7 +22,8 @@ def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """All are (B, heads, N, d), but v may be narrower. Memory is linear in N."""
     row = k.shape[:3].numel()  # entries for one query position, over the batch and the heads
-    tiles_are_faster = FUSED_IS_SLOW and v.is_cpu and v.dtype == torch.bfloat16
+    is_narrow = v.shape[-1] < q.shape[-1]  # which the fused kernel would pad
+    tiles_are_faster = v.is_cpu and (is_narrow or (FUSED_IS_SLOW and v.dtype == torch.bfloat16))
     tiles_are_thin = 64 * row > TILE
     backward_keeps_tiles = q.requires_grad and q.shape[2] * row > TILE
     if not tiles_are_faster or tiles_are_thin or backward_keeps_tiles:

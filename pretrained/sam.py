@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from common.errors import UserError
 from common.files import read_json
 from common.pixels import image_tensor
+from common.runtime import Runtime
 from pretrained.attention import attention
 from pretrained.dino import normalise
-from pretrained.linear import Linear
+from pretrained.linear import Linear, allow_int8
 from pretrained.weights import locate, read_safetensors
 
 SIZE = 512  # SAM 2 was trained at 1024, and tracks nearly as well at a fifth of the cost
@@ -200,5 +201,8 @@ class Sam:
 
 
 @lru_cache(maxsize=1)  # a user's box and the sharpening share one
-def load_image_sam(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Sam:
-    return Sam(name, device, dtype)
+def load_image_sam(name: str, runtime: Runtime) -> Sam:
+    sam = Sam(name, runtime.device, runtime.dtype)
+    if runtime.int8:
+        allow_int8(sam.model)
+    return sam

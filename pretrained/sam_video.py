@@ -15,6 +15,7 @@ from torch import Tensor
 from common.gpu import Replayed
 from common.runtime import Runtime
 from pretrained.attention import attention
+from pretrained.linear import allow_int8
 from pretrained.sam import load_sam, sam_input
 
 POINTERS = 16  # frames whose pointers are read, the prompt's included
@@ -60,6 +61,7 @@ class VideoSam:
         self.name = name
         self.dtype = runtime.dtype
         self.device = runtime.device
+        self.int8 = runtime.int8
         self.memories = memories
         self.positions = cache(self.make_positions)
         self.encode_image = Replayed(self.image_features)
@@ -72,6 +74,8 @@ class VideoSam:
         model = load_sam(self.name, "Sam2VideoModel", dtype=self.dtype).to(self.device)
         sines = model.memory_encoder.position_encoding
         sines.forward = cache(sines.forward)  # as spare_work does for the encoder's
+        if self.int8:
+            allow_int8(model)
         return model
 
     def make_positions(self, side: int) -> Positions:

@@ -138,7 +138,7 @@ def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
     """Three objects through one chunk both ways, against a run of SAM 2 for each of the six."""
     preset = "paper" if runtime.device.type == "cuda" else "small"
     cfg = override(CurateConfig(), CURATE_PRESETS[preset])
-    sam = VideoSam(MatchConfig.sam, runtime, cfg.memories)
+    sam = VideoSam(MatchConfig.sam, replace(runtime, int8=False), cfg.memories)
     scene = rendered("demo videos").scenes[0]
     first, last = 0, 12
     frames = range(first + 1, last)

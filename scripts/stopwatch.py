@@ -21,7 +21,7 @@ from common.errors import UserError
 from common.flags import flag
 from common.gpu import Replayed
 from common.runtime import Runtime
-from pretrained.linear import CAN_PACK, PACKED
+from pretrained.linear import PACKED
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
 Work = Callable[[], Tensor]
@@ -132,15 +132,16 @@ def count_flops(work: Work) -> int:
     def backward(grad: Any, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
         return flop_counter.sdpa_backward_flop_count(grad, q, k, v)
 
-    def packed_product(x: Any, weight: Any, *_: Any, **__: Any) -> int:
-        return 2 * math.prod(x) * weight[0]
+    def packed_product(x: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+        return 2 * math.prod(x) * out_shape[-1]
 
     uncounted: dict[Any, Callable[..., int]] = {  # PyTorch's counter lacks these kernels of the CPU
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
-    if CAN_PACK:
+    if torch.backends.mkldnn.is_available():
         uncounted[torch.ops.mkldnn._linear_pointwise] = packed_product
+        uncounted[torch.ops.onednn.qlinear_pointwise] = packed_product
     with flop_counter.FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         work()
     return counter.get_total_flops()
