@@ -1,7 +1,6 @@
 """SAM 2 on pictures, through transformers, without its processors' torchvision."""
 
 import math
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
@@ -23,7 +22,6 @@ from pretrained.linear import Linear, allow_int8
 from pretrained.weights import locate, read_safetensors
 
 SIZE = 512  # SAM 2 was trained at 1024, and tracks nearly as well at a fifth of the cost
-DECODING = threading.Lock()  # the embedding's size is a setting of the model, which threads share
 
 
 def sam_attention(
@@ -92,6 +90,40 @@ def spare_work(model: Any) -> None:
         return interpolated(grid).contiguous()
 
     hiera._get_pos_embed = lambda grid: positions(grid, hiera.pos_embed.device)
+
+
+def token_places(side: int, device: torch.device) -> Tensor:
+    """(side * side, 2): each token's column and row."""
+    steps = torch.arange(side, device=device)
+    return torch.cartesian_prod(steps, steps).flip(1)
+
+
+class MaskDecoder:
+    """SAM 2's, on features of any size. transformers' own call takes that size from the model,
+    which threads share."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.positions = cache(self.make_positions)
+
+    def make_positions(self, side: int) -> Tensor:
+        centres = (token_places(side, self.model.device).to(self.model.dtype) + 0.5) / side
+        positions = self.model.shared_image_embedding(centres.view(1, side, side, 2))
+        return positions.permute(0, 3, 1, 2)  # (1, 256, side, side)
+
+    def __call__(
+        self, features: list[Tensor], prompts: Tensor, hint: Tensor | None, several: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """prompts: the tokens of points and boxes. hint: a mask to go by.
+
+        Returns the masks' logits, guessed IoUs and tokens, and a logit that the object is there.
+        """
+        *fine, coarse = features
+        encoder = self.model.prompt_encoder
+        no_hint = encoder.no_mask_embed.weight[..., None, None]
+        dense = no_hint if hint is None else encoder.mask_embed(hint)
+        positions = self.positions(coarse.shape[-1])
+        return self.model.mask_decoder(coarse, positions, prompts, dense, several, fine)
 
 
 def feature_sizes(size: int) -> list[list[int]]:
@@ -163,6 +195,7 @@ def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tens
 class Sam:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.model = load_sam(name, "Sam2Model", dtype=dtype).to(device)
+        self.decoder = MaskDecoder(self.model)
         self.device = device
 
     def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
@@ -186,18 +219,16 @@ class Sam:
         box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
         labels: (n,), 1 for a point on the object, the default, and 0 for one off it.
         """
-        prompts = {}
+        corners = places = kinds = None
         if box is not None:
-            prompts["input_boxes"] = torch.tensor(box * SIZE).float().view(1, 1, 4)
+            corners = torch.tensor(box * SIZE).float().view(1, 1, 4).to(self.device)
         if points is not None:
-            prompts["input_points"] = torch.tensor(points * SIZE).float().view(1, 1, -1, 2)
+            places = torch.tensor(points * SIZE).float().view(1, 1, -1, 2).to(self.device)
             labels = np.ones(len(points)) if labels is None else labels
-            prompts["input_labels"] = torch.tensor(labels).int().view(1, 1, -1)
-        prompts = {key: value.to(self.device) for key, value in prompts.items()}
-        with DECODING:
-            self.model.prompt_encoder.image_embedding_size = embedding[-1].shape[2:]
-            out = self.model(image_embeddings=embedding, multimask_output=several, **prompts)
-        return out.pred_masks[0, 0].float().cpu(), out.iou_scores[0, 0].float().cpu()
+            kinds = torch.tensor(labels).int().view(1, 1, -1).to(self.device)
+        prompts, _ = self.model.prompt_encoder(places, kinds, corners, None)
+        logits, quality, _, _ = self.decoder(embedding, prompts, None, several)
+        return logits[0, 0].float().cpu(), quality[0, 0].float().cpu()
 
 
 @lru_cache(maxsize=1)  # a user's box and the sharpening share one

@@ -16,7 +16,7 @@ from common.gpu import Replayed
 from common.runtime import Runtime
 from pretrained.attention import attention
 from pretrained.linear import allow_int8
-from pretrained.sam import load_sam, sam_input
+from pretrained.sam import MaskDecoder, load_sam, sam_input, token_places
 
 POINTERS = 16  # frames whose pointers are read, the prompt's included
 GONE = -1024.0  # the logit of every pixel, where the object is not visible
@@ -47,12 +47,11 @@ class Outline(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """Of a grid of h x w = N tokens, as each part of SAM 2 is told them."""
+    """Of a grid of h x w = N tokens, as the memory's attention is told them."""
 
     frame: Tensor  # (1, 1, N, 256)
     memory: Tensor  # (1, 1, N, 64)
     turns: Tensor  # (N, 128), complex: RoPE
-    decoder: Tensor  # (1, 256, h, w)
 
 
 class VideoSam:
@@ -78,18 +77,19 @@ class VideoSam:
             allow_int8(model)
         return model
 
+    @cached_property
+    def decoder(self) -> MaskDecoder:
+        return MaskDecoder(self.model)
+
     def make_positions(self, side: int) -> Positions:
         model = self.model
         shape = torch.Size([1, 256, side, side])
         frame = model.vision_encoder.neck.position_encoding(shape, self.device, self.dtype)
         memory = model.memory_encoder.position_encoding(shape, self.device, self.dtype)
-        steps = torch.arange(side, device=self.device)
-        xy = torch.cartesian_prod(steps, steps).flip(1)  # (N, 2)
+        xy = token_places(side, self.device)
         cos, sin = model.memory_attention.rotary_emb(frame.float(), xy)  # each angle twice
         turns = torch.complex(cos[0, :, ::2], sin[0, :, ::2])
-        centres = (xy.to(self.dtype) + 0.5) / side
-        decoder = model.shared_image_embedding(centres.view(1, side, side, 2)).permute(0, 3, 1, 2)
-        return Positions(as_tokens(frame), as_tokens(memory), turns, decoder)
+        return Positions(as_tokens(frame), as_tokens(memory), turns)
 
     def encode(self, photo: np.ndarray, size: int) -> Features:
         """For any object, and either direction of time."""
@@ -180,13 +180,9 @@ class VideoSam:
     def decode(self, features: Features, coarse: Tensor, hint: Tensor | None = None) -> Outline:
         """The best of SAM 2's three masks. hint: a mask to go by, in place of the memory."""
         model = self.model
-        prompts = model.prompt_encoder
-        no_points = prompts.not_a_point_embed.weight.expand(1, 1, 2, -1)
-        no_hint = prompts.no_mask_embed.weight[..., None, None]
-        dense = no_hint if hint is None else prompts.mask_embed(hint)
-        logits, quality, tokens, presence = model.mask_decoder(
-            coarse, self.positions(coarse.shape[-1]).decoder, no_points, dense, True, features[:2]
-        )
+        no_points = model.prompt_encoder.not_a_point_embed.weight.expand(1, 1, 2, -1)
+        maps = [*features[:2], coarse]
+        logits, quality, tokens, presence = self.decoder(maps, no_points, hint, several=True)
         best = quality.flatten().argmax(keepdim=True)
         presence = presence.float().squeeze()
         pointer = model.object_pointer_proj(tokens[0, 0, best])

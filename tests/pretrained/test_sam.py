@@ -17,8 +17,17 @@ def test_sam_gives_what_transformers_own_does_at_each_size(monkeypatch):
         photo = np.random.default_rng(seed).integers(0, 255, (12, 16, 3), np.uint8)
         masks = [sam.propose(sam.embed(photo, size), box) for sam in (ours, theirs)]
         torch.testing.assert_close(*masks, atol=1e-3, rtol=1e-3)
-    expected = theirs.model.get_image_embeddings(sam_input(photo, theirs.device, SIZE))
-    torch.testing.assert_close(ours.embed(photo), expected, atol=1e-3, rtol=1e-3)
+
+    out = theirs.model(
+        sam_input(photo, theirs.device, SIZE),
+        input_boxes=torch.tensor(box * SIZE).float().view(1, 1, 4),
+        input_points=torch.tensor([[[[0.4 * SIZE, 0.5 * SIZE]]]]),
+    )
+    embedding = ours.embed(photo)
+    torch.testing.assert_close(embedding, out.image_embeddings, atol=1e-3, rtol=1e-3)
+    expected = out.pred_masks[0, 0], out.iou_scores[0, 0]
+    proposed = ours.propose(embedding, box, np.array([[0.4, 0.5]]))
+    torch.testing.assert_close(proposed, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_a_size_that_the_encoder_cannot_halve_five_times_is_refused():
