@@ -412,7 +412,9 @@ class QuickFollower(Follower):
             return nearby
         window = self.window_round(rle.box(wide.seen.mask))
         there = self.look(frame, window, self.memory, self.footage.size)
-        if self.has_left(wide.seen.mask) and there.outline.presence < SURE_PRESENCE:
+        # From close by, anything of its kind is like the memory, so both looks must be for it.
+        presence = wide.outline.presence + there.outline.presence
+        if self.has_left(wide.seen.mask) and presence < SHAKY_PRESENCE + SURE_PRESENCE:
             return nearby or self.denied(there)
         if not nearby or not nearby.seen.mask:
             return there

@@ -14,10 +14,10 @@ from common.runtime import DeviceConfig, choose_runtime
 from curate import Anchor, both_ways
 from formats import rle
 from formats.footage import Sighting
-from inference.follow import MOST_SKIPPED, QuickFollower, SamFootage
+from inference.follow import MOST_SKIPPED, Look, QuickFollower, SamFootage
 from inference.match import MatchConfig
 from inference.motion import carry, thumbnail
-from pretrained.sam_video import VideoSam
+from pretrained.sam_video import Outline, VideoSam
 
 
 def texture(seed, side, low=0, high=255):
@@ -117,3 +117,22 @@ def test_the_way_back_uses_the_windows_that_the_way_there_encoded(monkeypatch):
         passes = both_ways(footage, [Anchor(i, shots[i][1]) for i in (0, 4)], range(1, 4))
     assert all(jaccard(found[i], shots[i][1]) > 0.9 for found in passes for i in range(1, 4))
     assert sam.encode.call_count == 5
+
+
+@pytest.mark.parametrize(
+    ("x", "from_afar", "is_taken"), [(0, 0.5, False), (0, 2.5, True), (100, 0.5, True)]
+)
+def test_after_an_exit_a_distant_find_must_convince_from_afar_too(x, from_afar, is_taken):
+    photo, mask = shot(x, 30, side=480)
+    elsewhere = Sighting(rle.encode(shot(380, 340, side=480)[1]), 0.9)
+    sam = Still()
+    sam.nothing = lambda outline: outline
+    footage = SamFootage("", lambda _: photo, np.arange(2), sam, 64, quick=True)
+    follower = QuickFollower(footage, 0, mask, None, None)
+
+    def look(_, window, *__):
+        presence = from_afar if follower.is_whole(window) else 5.5
+        return Look(window, [], Outline(torch.zeros(1), torch.tensor(presence), 1, None), elsewhere)
+
+    follower.look = look
+    assert bool(follower.look_everywhere(1, None).seen.mask) == is_taken
