@@ -4,6 +4,7 @@ For one picture, Python takes longer to launch a network's kernels than the GPU 
 `Replayed` launches them all at once, and `upload` and `download` let Python get on meanwhile.
 """
 
+import os
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -35,6 +36,11 @@ def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     return wait
 
 
+def is_replayed(x: object) -> bool:
+    """Whether work on this tensor is. It must be asked for, since it has not yet run on a GPU."""
+    return isinstance(x, Tensor) and x.is_cuda and os.environ.get("CROSSVIEW_CUDA_GRAPHS") == "1"
+
+
 class Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Any]  # the tensors that it reads
@@ -54,7 +60,7 @@ class Replayed(Generic[Result]):
 
     def __call__(self, *arguments: Any) -> Result:
         given, structure = tree_flatten(arguments)
-        if not any(isinstance(x, Tensor) and x.is_cuda for x in given) or torch.is_grad_enabled():
+        if not any(map(is_replayed, given)) or torch.is_grad_enabled():
             return self.function(*arguments)
 
         shapes = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in given]

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from common.flags import flag
-from common.gpu import Replayed
+from common.gpu import Replayed, is_replayed
 from common.light import balance
 from common.masks import jaccard, letterbox, tidy, unletterbox
 from common.pixels import coverage, image_tensor, mask_tensor
@@ -157,7 +157,7 @@ class Matcher:
 
     def predict(self, pair: Pair, queries: Tensor, ttt: TTTConfig | None) -> Prediction:
         """Letterboxed pictures are all of one shape, so a GPU can replay all the work on a pair."""
-        if queries.is_cuda and self.model.cfg.letterbox:
+        if is_replayed(queries) and self.model.cfg.letterbox:
             return self.replayed(pair.source.image, pair.target.image, queries, ttt)
         return self.run(pair, queries, ttt)
 

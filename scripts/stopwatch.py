@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import math
+import os
 import platform
 import re
 import time
@@ -19,7 +20,6 @@ from torch.utils import flop_counter
 
 from common.errors import UserError
 from common.flags import flag
-from common.gpu import Replayed
 from common.runtime import Runtime
 from pretrained.linear import PACKED
 
@@ -95,7 +95,7 @@ class Side:
         reset_peak_memory(runtime)
         self.result = work().cpu()
         if runtime.device.type == "cuda":
-            work()  # the second run records its graphs
+            work()  # the second run records any CUDA graphs
         self.gigabytes = peak_gigabytes(runtime)
         self.runs: list[float] = []  # the seconds of each
 
@@ -162,7 +162,7 @@ def agreement(
 
 def eagerly(work: Work) -> Tensor:
     """With nothing compiled or replayed."""
-    plainly = patch.object(Replayed, "__call__", lambda self, *given: self.function(*given))
+    plainly = patch.dict(os.environ, CROSSVIEW_CUDA_GRAPHS="0")
     with torch.compiler.set_stance("force_eager"), plainly:
         return work()
 

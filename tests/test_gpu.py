@@ -19,6 +19,11 @@ GPU = torch.device("cuda")
 TTT = TTTConfig(ttt_layers=2, ttt_steps=2, ttt_lr=1e-3)
 
 
+@pytest.fixture(autouse=True)
+def with_graphs(monkeypatch):
+    monkeypatch.setenv("CROSSVIEW_CUDA_GRAPHS", "1")
+
+
 class HostWaits(TorchDispatchMode):
     """The operations that read a value back from a device, or copy one to it from Python."""
 
