@@ -36,10 +36,10 @@ CONTEXT = 1.75  # a window's sides, in lengths of the object
 SMALLEST_WINDOW = 64  # pixels
 SMALL_SIZE = 320  # SAM 2's input for a window that is tiny, or small and easy
 EASY = 0.9  # a confidence above which the next frame is taken to be easy
-SURE_PRESENCE = 5.0  # a logit above which a mask is remembered as if it had no soft edge
 SHAKY = 0.6  # one below which the whole frame is searched too
 SHAKY_PRESENCE = 2.0  # a logit below which the object may be leaving
 BACK_PRESENCE = 3.0  # what it then needs to count as back, since a look-alike gets nearly as much
+SURE_PRESENCE = 5.0  # above this, a mask is remembered as if it had no soft edge
 PATIENCE = 8  # for every so many frames that the object has been lost, one more may be skipped
 MOST_SKIPPED = 3
 
@@ -83,15 +83,14 @@ class SamFootage(Footage):
         self.quick = quick
         self.whole = np.array([(0, 0), self.shape[::-1]])
 
-        frames_kept = max(
-            READ_BACK + MOST_SKIPPED, KEPT_PIXELS // (3 * self.shape[0] * self.shape[1])
-        )
+        frame_bytes = 3 * self.shape[0] * self.shape[1]
+        frames_kept = max(READ_BACK + MOST_SKIPPED, KEPT_PIXELS // frame_bytes)
         read = self.read = self.decoded = lru_cache(frames_kept)(self.read)
         room = KEPT_FEATURES
         if sam.device.type == "cuda":
             room = torch.cuda.get_device_properties(sam.device).total_memory // 10
-        self.kept = room // (8 * size * size)  # four numbers a pixel, of two bytes
-        self.features = lru_cache(self.kept)(lambda frame: sam.encode(read(frame), size))
+        self.features_kept = room // (8 * size * size)  # four numbers a pixel, of two bytes
+        self.features = lru_cache(self.features_kept)(lambda i: sam.encode(read(i), size))
 
     def forget(self) -> None:
         """Free what is kept, while other videos are worked on."""
@@ -310,7 +309,7 @@ class QuickFollower(Follower):
         self.memory = self.memory.after(self.trace_of_look(look))
         if self.shared is not None:
             self.shared[frame] = look
-            if len(self.shared) > self.footage.kept:
+            if len(self.shared) > self.footage.features_kept:
                 del self.shared[next(iter(self.shared))]
         self.key = look
         self.key_thumbnails = [thumbnail(inside(photo, look.window))]
