@@ -1,14 +1,17 @@
 import os
+import shutil
 import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from formats.images import read_ids, write_ids
 from pretrained.weights import read_pth
 from render.dataset import SceneConfig, write_scenes
 from scripts.__main__ import AT_THE_TOP
@@ -87,6 +90,20 @@ def clips(tmp_path_factory):
 def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     write_scenes(folder, SceneConfig(count=4))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sparse_photos(photos, tmp_path_factory):
+    """With three objects a scene, since the second look's time grows with their square."""
+    folder = tmp_path_factory.mktemp("sparse") / "photos"
+    shutil.copytree(photos, folder)
+    for masks in folder.glob("*/masks"):
+        ids = read_ids(masks / "ego.png")
+        largest = np.bincount(ids[ids > 0]).argsort()[-3:]
+        for path in masks.glob("*.png"):
+            ids = read_ids(path)
+            write_ids(path, ids * np.isin(ids, largest))
     return folder
 
 

@@ -150,7 +150,8 @@ def test_bad_input_is_refused_before_anything_is_written(flags, cause):
     assert not Path("out").exists()
 
 
-def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(photos):
+def test_evaluate_scores_what_predict_computes_on_any_number_of_processes(sparse_photos):
+    photos = sparse_photos
     flags = ["--size", 224, "--no-refine", *EXACT]
     run("evaluate", "--data", photos, *flags, "--out", "one", "--save-masks")
     done = launch("evaluate", "--data", photos, *flags, "--out", "two", processes=2)

@@ -128,13 +128,8 @@ def test_a_small_object_is_outlined_from_close_by():
 
 
 def test_excluded_points_reach_sam():
-    class Model:
-        prompt_encoder = SimpleNamespace()
-
-        def __call__(self, input_labels, **_):
-            return SimpleNamespace(pred_masks=input_labels, iou_scores=input_labels)
-
-    sam = SimpleNamespace(model=Model(), device="cpu")
+    model = SimpleNamespace(prompt_encoder=lambda points, labels, *_: (labels, None))
+    sam = SimpleNamespace(model=model, device="cpu", decoder=lambda _, prompts, *__: [prompts] * 4)
     for labels, expected in [(None, [1, 1]), (np.array([1, 0]), [1, 0])]:
         given, _ = Sam.propose(sam, [torch.ones(1, 1, 2, 2)], points=np.eye(2), labels=labels)
         assert given.tolist() == expected

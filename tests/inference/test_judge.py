@@ -77,6 +77,8 @@ def test_fitting_recovers_the_weights_that_made_the_data():
 
 def test_stage_4_stores_a_judge_with_the_same_network_and_resumes(photos, monkeypatch):
     monkeypatch.setattr("inference.sharpen.Outliner.__init__.__defaults__", (256,))  # for speed
+    monkeypatch.setattr("inference.second_look.CLOSE_SIZE", 112)
+    monkeypatch.setattr("inference.second_look.FINEST", 448)
     flags = "--stage", 4, "--data", photos, "--pairs", 5, "--out", "out"
     run("train", *flags)
     judge = load_judge(Path("out"))
