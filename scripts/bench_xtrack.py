@@ -135,7 +135,10 @@ def xtrack_train_row(flags: BenchFlags, runtime: Runtime) -> Row:
 
 
 def curate_row(flags: BenchFlags, runtime: Runtime) -> Row:
-    """Three objects through one chunk both ways, against a run of SAM 2 for each of the six."""
+    """Three objects through one chunk both ways, against a run of SAM 2 for each of the six.
+
+    The network is SAM 2.1-tiny on any device, at the preset's size.
+    """
     preset = "paper" if runtime.device.type == "cuda" else "small"
     cfg = override(CurateConfig(), CURATE_PRESETS[preset])
     sam = VideoSam(MatchConfig.sam, replace(runtime, int8=False), cfg.memories)
