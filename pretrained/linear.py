@@ -49,7 +49,8 @@ class Int8Weight:
         steps = (x - (least - step / 2)).div_(step)  # the half makes the next line round
         steps = steps.short().byte()  # .byte() alone is slower
         weight = self.packed, self.step, self.zeros
-        plain_floats = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, scale or activation
+        # No bias, scale or activation.
+        plain_floats: tuple[Any, ...] = None, 1.0, 0, torch.float32, "none", [], ""
         y = torch.ops.onednn.qlinear_pointwise(steps.contiguous(), 1.0, 0, *weight, *plain_floats)
         return torch.addcmul(bias, y, step, out=y).addcmul_(least, self.sums)
 
