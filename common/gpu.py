@@ -5,6 +5,7 @@ For one picture, Python takes longer to launch a network's kernels than the GPU 
 """
 
 import os
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 Result = TypeVar("Result")
+TURN = threading.RLock()  # a recording's inputs are shared, and only one can be made at a time
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -51,7 +53,7 @@ class Replayed(Generic[Result]):
     """A function as CUDA graphs: recorded at its second call with the same shapes, then replayed.
 
     Its arguments are tensors, lists of them, and hashable constants. It must not wait for the
-    host, and any other tensor that it reads must stay where it is. One thread may call at a time.
+    host, and any other tensor that it reads must stay where it is.
     """
 
     def __init__(self, function: Callable[..., Result]) -> None:
@@ -62,7 +64,10 @@ class Replayed(Generic[Result]):
         given, structure = tree_flatten(arguments)
         if not any(map(is_replayed, given)) or torch.is_grad_enabled():
             return self.function(*arguments)
+        with TURN:
+            return self.replay(arguments, given, structure)
 
+    def replay(self, arguments: Any, given: list[Any], structure: Any) -> Result:
         shapes = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in given]
         key = structure, torch.is_autocast_enabled("cuda"), *shapes
         if key not in self.recordings:  # the first call also chooses kernels and fills caches
