@@ -25,7 +25,8 @@ from common.pixels import mask_tensor
 from formats import rle
 from formats.footage import Footage, Sighting
 from inference.motion import carry, has_moved, is_still, thumbnail
-from pretrained.sam_video import Features, Memory, Outline, Trace, VideoSam
+from pretrained.sam import Features
+from pretrained.sam_video import Memory, Outline, Trace, VideoSam
 
 READ_BACK = 16  # frames decoded together when time runs backwards, since video only plays forwards
 KEPT_PIXELS = 2**26  # bytes of decoded frames, for each video

@@ -5,6 +5,7 @@ Boxes are (2, 2), the corners [[x0, y0], [x1, y1]] as shares of the photo's widt
 A belief is a map (h, w) over the whole photo, from 0 to 1, of where the object seems to be.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from common.masks import box_of
 from pretrained.sam import Sam
 
 SMALLEST_CROP = 96  # pixels
-SIZE = 448  # pixels, of SAM 2's input. Its windows fit this exactly, and would pad 512
+TILE = 224  # pixels of SAM 2's input. Its windows fit any multiple exactly, and would pad 512
+SMALL_SIZE = 2 * TILE
+LARGE_SIZE = 4 * TILE
 FULL_SIZE = 1024  # its own, for a crop that has the pixels
 WHOLE = np.array([[0, 0], [1, 1]])
 
@@ -106,25 +109,34 @@ def outlined_part(photo: np.ndarray, box: np.ndarray) -> np.ndarray:
     return surroundings(photo, box, context=1.4)[1]
 
 
+def input_shape(height: int, width: int) -> tuple[int, int]:
+    """SAM 2's, for a crop of this many pixels."""
+    longer = max(height, width)
+    if longer <= SMALL_SIZE / 4:  # SAM's masks have a quarter of its input's side
+        return SMALL_SIZE, SMALL_SIZE
+    if longer > LARGE_SIZE:
+        return FULL_SIZE, FULL_SIZE
+    rows = math.ceil(height * LARGE_SIZE / (longer * TILE))
+    columns = math.ceil(width * LARGE_SIZE / (longer * TILE))
+    return rows * TILE, columns * TILE
+
+
 class Outliner:
     """SAM 2's view of a crop of a photo. Any number of outlines can share it."""
 
-    def __init__(self, sam: Sam, photo: np.ndarray, crop: np.ndarray, size: int = 2 * SIZE) -> None:
+    def __init__(self, sam: Sam, photo: np.ndarray, crop: np.ndarray, size: int = 0) -> None:
+        """size: of SAM 2's input, if not by the crop's pixels."""
         pixels = cut(photo, crop)
-        if max(pixels.shape) <= SIZE / 4:  # SAM's masks have a quarter of its input's side
-            size = SIZE
-        elif max(pixels.shape) > size == 2 * SIZE:
-            size = FULL_SIZE
         self.crop = crop
         self.sam = sam
-        self.embedding = sam.embed(pixels, size)
-        self.side = size // 4
+        self.embedding = sam.embed(pixels, size or input_shape(*pixels.shape[:2]))
 
     def seen(self, belief: Tensor) -> Tensor:
         """A belief on the grid of SAM's masks."""
         image = Image.fromarray(belief.numpy())
         box = tuple((self.crop * image.size).ravel())
-        part = image.resize((self.side, self.side), Image.Resampling.BILINEAR, box)
+        rows, columns = self.embedding[0].shape[2:]
+        part = image.resize((columns, rows), Image.Resampling.BILINEAR, box)
         return torch.from_numpy(np.array(part))
 
     def outlines(
@@ -136,7 +148,7 @@ class Outliner:
             proposals.append(self.sam.propose(self.embedding, box=within(box, self.crop)))
         if point is not None:
             proposals.append(self.sam.propose(self.embedding, points=within(point, self.crop)))
-        logits = torch.cat([logits for logits, _ in proposals])  # (K, side, side)
+        logits = torch.cat([logits for logits, _ in proposals])  # (K, h, w)
         quality = torch.cat([quality for _, quality in proposals])  # (K,)
         regions = []
         for belief in beliefs:
@@ -157,7 +169,7 @@ def redraw(sam: Sam, photo: np.ndarray, mask: np.ndarray) -> Region:
     """An outline that SAM drew from afar, drawn again from close by."""
     belief = torch.from_numpy(mask).float()
     box = box_of(mask)
-    outliner = Outliner(sam, photo, outlined_part(photo, box), SIZE)
+    outliner = Outliner(sam, photo, outlined_part(photo, box), SMALL_SIZE)
     logits, crop = outliner.outlines([belief], box, brightest(belief))[0]
     vote = 3 * (outliner.seen(belief) - 0.5)  # the first outline decides where SAM is now unsure
     return Region(logits.clamp(-6, 6) + vote, crop)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from pretrained.linear import Linear, allow_int8
 from pretrained.weights import locate, read_safetensors
 
 SIZE = 512  # SAM 2 was trained at 1024, and tracks nearly as well at a fifth of the cost
+Features = list[Tensor]  # (1, C, h, w), at 1/4, 1/8 and 1/16 of the input's size
 
 
 def sam_attention(
@@ -65,18 +66,11 @@ def hiera_block(block: Any, x: Tensor, **_: Any) -> Tensor:
     return x + block.mlp(block.layer_norm2(x))
 
 
-def channels_last(_: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
-    """The decoder reads these two maps as rows of tokens, and would copy them at every layer."""
-    for name in ("image_embeddings", "image_positional_embeddings"):
-        inputs[name] = inputs[name].contiguous(memory_format=torch.channels_last)
-
-
 def spare_work(model: Any) -> None:
     """The results stay the same. Position embeddings are made once for each size and device."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             layer.__class__ = Linear
-    model.mask_decoder.transformer.register_forward_pre_hook(channels_last, with_kwargs=True)
     hiera = model.vision_encoder.backbone
     for block in hiera.blocks:
         block.forward = partial(hiera_block, block)
@@ -92,42 +86,68 @@ def spare_work(model: Any) -> None:
     hiera._get_pos_embed = lambda grid: positions(grid, hiera.pos_embed.device)
 
 
-def token_places(side: int, device: torch.device) -> Tensor:
-    """(side * side, 2): each token's column and row."""
-    steps = torch.arange(side, device=device)
-    return torch.cartesian_prod(steps, steps).flip(1)
+def image_features(model: Any, image: Tensor) -> Features:
+    fine, middle, coarse = model.vision_encoder(image).fpn_hidden_states
+    return [model.mask_decoder.conv_s0(fine), model.mask_decoder.conv_s1(middle), coarse]
+
+
+def token_places(rows: int, columns: int, device: torch.device) -> Tensor:
+    """(rows * columns, 2): each token's column and row."""
+    ys = torch.arange(rows, device=device)
+    xs = torch.arange(columns, device=device)
+    return torch.cartesian_prod(ys, xs).flip(1)
+
+
+class Proposals(NamedTuple):
+    """SAM 2's four masks. The first is for a prompt that can mean only one thing."""
+
+    logits: Tensor  # (4, h, w), at 1/4 of the input's size
+    quality: Tensor  # (4,), its guess at each one's IoU
+    tokens: Tensor  # (4, 256)
+    presence: Tensor  # a logit, that the object is there
 
 
 class MaskDecoder:
     """SAM 2's, on features of any size. transformers' own call takes that size from the model,
-    which threads share."""
+    which threads share, and spends a third of its time on copies."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.positions = cache(self.make_positions)
 
-    def make_positions(self, side: int) -> Tensor:
-        centres = (token_places(side, self.model.device).to(self.model.dtype) + 0.5) / side
-        positions = self.model.shared_image_embedding(centres.view(1, side, side, 2))
-        return positions.permute(0, 3, 1, 2)  # (1, 256, side, side)
+    def make_positions(self, rows: int, columns: int) -> Tensor:
+        places = token_places(rows, columns, self.model.device).view(1, rows, columns, 2)
+        centres = (places + 0.5) / (places[0, -1, -1] + 1)
+        positions = self.model.shared_image_embedding(centres.to(self.model.dtype))
+        return positions.permute(0, 3, 1, 2)  # (1, 256, rows, columns)
 
-    def __call__(
-        self, features: list[Tensor], prompts: Tensor, hint: Tensor | None, several: bool
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """prompts: the tokens of points and boxes. hint: a mask to go by.
-
-        Returns the masks' logits, guessed IoUs and tokens, and a logit that the object is there.
-        """
-        *fine, coarse = features
+    def __call__(self, features: Features, prompts: Tensor, hint: Tensor | None) -> Proposals:
+        """prompts: (n, 256), the tokens of points and boxes. hint: a mask to go by."""
         encoder = self.model.prompt_encoder
+        decoder = self.model.mask_decoder
+        fine, middle, coarse = features
         no_hint = encoder.no_mask_embed.weight[..., None, None]
-        dense = no_hint if hint is None else encoder.mask_embed(hint)
-        positions = self.positions(coarse.shape[-1])
-        return self.model.mask_decoder(coarse, positions, prompts, dense, several, fine)
+        x = coarse + (no_hint if hint is None else encoder.mask_embed(hint))
 
+        # The tokens and the picture attend to each other.
+        outputs = decoder.obj_score_token, decoder.iou_token, decoder.mask_tokens
+        tokens = torch.cat([*(output.weight for output in outputs), prompts])  # (6 + n, 256)
+        positions = self.positions(*coarse.shape[2:])
+        tokens, x = decoder.transformer(tokens[None, None], x, positions, None)
+        presence, quality, mask_tokens = tokens[0, 0, :6].split([1, 1, 4])
 
-def feature_sizes(size: int) -> list[list[int]]:
-    return [[size // n] * 2 for n in (4, 8, 16)]
+        # The picture is enlarged twice, and each mask's token reads it.
+        x = x.view(1, *coarse.shape[2:], -1).permute(0, 3, 1, 2)  # (1, 256, h / 4, w / 4)
+        x = F.gelu(decoder.upscale_layer_norm(decoder.upscale_conv1(x) + middle))
+        x = F.gelu(decoder.upscale_conv2(x) + fine)[0]  # (32, h, w)
+        heads = zip(decoder.output_hypernetworks_mlps, mask_tokens.split(1), strict=True)
+        readers = torch.cat([head(token) for head, token in heads])  # (4, 32)
+        return Proposals(
+            logits=(readers @ x.flatten(1)).unflatten(1, x.shape[1:]).float(),
+            quality=decoder.iou_prediction_head(quality)[0].float(),
+            tokens=mask_tokens,
+            presence=decoder.pred_obj_score_head(presence).squeeze().float(),
+        )
 
 
 @contextmanager
@@ -163,7 +183,7 @@ def load_sam(name: str, kind: str, size: int = SIZE, dtype: torch.dtype = torch.
         config = network.config_class.from_pretrained(folder)
     config.image_size = config.prompt_encoder_config.image_size = size
     config.vision_config.backbone_config.image_size = [size, size]
-    config.vision_config.backbone_feature_sizes = feature_sizes(size)
+    config.vision_config.backbone_feature_sizes = [[size // n] * 2 for n in (4, 8, 16)]
     config.memory_attention_rope_feat_sizes = [size // 16] * 2
     transformers.AttentionInterface.register("crossview", sam_attention)
     # Building the network draws weights, which are then replaced.
@@ -183,13 +203,14 @@ def load_sam(name: str, kind: str, size: int = SIZE, dtype: torch.dtype = torch.
     return model.eval().requires_grad_(False)
 
 
-def sam_input(photo: np.ndarray, device: torch.device, size: int = SIZE) -> Tensor:
-    """(H, W, 3) uint8 -> (1, 3, size, size). SAM 2 stretches its input to a square."""
+def sam_input(photo: np.ndarray, device: torch.device, size: int | tuple[int, int]) -> Tensor:
+    """(H, W, 3) uint8 -> (1, 3, height, width). SAM 2 was trained on photos stretched square."""
+    height, width = (size, size) if isinstance(size, int) else size
     if device.type == "cuda":  # which would wait longer for Pillow than it takes over the network
         image = image_tensor(photo, device)
-        return normalise(F.interpolate(image, size, mode="bilinear", antialias=True))
-    square = np.array(Image.fromarray(photo).resize((size, size), Image.Resampling.BILINEAR))
-    return normalise(image_tensor(square, device))
+        return normalise(F.interpolate(image, (height, width), mode="bilinear", antialias=True))
+    resized = np.array(Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR))
+    return normalise(image_tensor(resized, device))
 
 
 class Sam:
@@ -198,23 +219,20 @@ class Sam:
         self.decoder = MaskDecoder(self.model)
         self.device = device
 
-    def embed(self, photo: np.ndarray, size: int = SIZE) -> list[Tensor]:
-        """Three feature maps (1, C, h, w). The weights fit any size."""
-        image = sam_input(photo, self.device, size)
-        levels = self.model.get_image_features(image, return_dict=True).fpn_hidden_states
-        levels[-1] = levels[-1] + self.model.no_memory_embedding  # each is (h * w, 1, C)
-        grids = zip(levels, feature_sizes(size), strict=True)
-        return [level.permute(1, 2, 0).unflatten(2, grid) for level, grid in grids]
+    def embed(self, photo: np.ndarray, size: int | tuple[int, int] = SIZE) -> Features:
+        """The weights fit any size."""
+        fine, middle, coarse = image_features(self.model, sam_input(photo, self.device, size))
+        return [fine, middle, coarse + self.model.no_memory_embedding.view(1, -1, 1, 1)]
 
     def propose(
         self,
-        embedding: list[Tensor],
+        embedding: Features,
         box: np.ndarray | None = None,
         points: np.ndarray | None = None,
         several: bool = True,
         labels: np.ndarray | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Candidate masks as logits (K, size / 4, size / 4), and SAM's guess at each one's IoU.
+        """Candidate masks as logits (K, h, w), and SAM's guess at each one's IoU.
 
         box: (2, 2), its corners. points: (n, 2). Both are shares of the picture's sides.
         labels: (n,), 1 for a point on the object, the default, and 0 for one off it.
@@ -227,8 +245,12 @@ class Sam:
             labels = np.ones(len(points)) if labels is None else labels
             kinds = torch.tensor(labels).int().view(1, 1, -1).to(self.device)
         prompts, _ = self.model.prompt_encoder(places, kinds, corners, None)
-        logits, quality, _, _ = self.decoder(embedding, prompts, None, several)
-        return logits[0, 0].float().cpu(), quality[0, 0].float().cpu()
+        logits, quality, _, _ = self.decoder(embedding, prompts[0, 0], None)
+        if several:
+            return logits[1:].cpu(), quality[1:].cpu()
+        steadiest = self.model.mask_decoder._dynamic_multimask_via_stability
+        logits, quality = steadiest(logits[None, None], quality[None, None])
+        return logits[0, 0].cpu(), quality[0, 0].cpu()
 
 
 @lru_cache(maxsize=1)  # a user's box and the sharpening share one

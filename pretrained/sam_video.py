@@ -16,11 +16,10 @@ from common.gpu import Replayed
 from common.runtime import Runtime
 from pretrained.attention import attention
 from pretrained.linear import allow_int8
-from pretrained.sam import MaskDecoder, load_sam, sam_input, token_places
+from pretrained.sam import Features, MaskDecoder, image_features, load_sam, sam_input, token_places
 
 POINTERS = 16  # frames whose pointers are read, the prompt's included
 GONE = -1024.0  # the logit of every pixel, where the object is not visible
-Features = list[Tensor]  # (1, C, h, w), at 1/4, 1/8 and 1/16 of the input's size
 
 
 class Trace(NamedTuple):
@@ -63,7 +62,7 @@ class VideoSam:
         self.int8 = runtime.int8
         self.memories = memories
         self.positions = cache(self.make_positions)
-        self.encode_image = Replayed(self.image_features)
+        self.encode_image = Replayed(lambda image: image_features(self.model, image))
         self.find_from = Replayed(self.recall_and_decode)
         self.trace = Replayed(self.remember)
 
@@ -86,7 +85,7 @@ class VideoSam:
         shape = torch.Size([1, 256, side, side])
         frame = model.vision_encoder.neck.position_encoding(shape, self.device, self.dtype)
         memory = model.memory_encoder.position_encoding(shape, self.device, self.dtype)
-        xy = token_places(side, self.device)
+        xy = token_places(side, side, self.device)
         cos, sin = model.memory_attention.rotary_emb(frame.float(), xy)  # each angle twice
         turns = torch.complex(cos[0, :, ::2], sin[0, :, ::2])
         return Positions(as_tokens(frame), as_tokens(memory), turns)
@@ -94,11 +93,6 @@ class VideoSam:
     def encode(self, photo: np.ndarray, size: int) -> Features:
         """For any object, and either direction of time."""
         return self.encode_image(sam_input(photo, self.device, size))
-
-    def image_features(self, image: Tensor) -> Features:
-        decoder = self.model.mask_decoder
-        fine, middle, coarse = self.model.vision_encoder(image).fpn_hidden_states
-        return [decoder.conv_s0(fine), decoder.conv_s1(middle), coarse]
 
     def prompt(self, features: Features, mask: Tensor) -> Trace:
         """Of a mask that is given: (1, 1, size, size) bool."""
@@ -180,16 +174,14 @@ class VideoSam:
     def decode(self, features: Features, coarse: Tensor, hint: Tensor | None = None) -> Outline:
         """The best of SAM 2's three masks. hint: a mask to go by, in place of the memory."""
         model = self.model
-        no_points = model.prompt_encoder.not_a_point_embed.weight.expand(1, 1, 2, -1)
-        maps = [*features[:2], coarse]
-        logits, quality, tokens, presence = self.decoder(maps, no_points, hint, several=True)
-        best = quality.flatten().argmax(keepdim=True)
-        presence = presence.float().squeeze()
-        pointer = model.object_pointer_proj(tokens[0, 0, best])
+        no_points = model.prompt_encoder.not_a_point_embed.weight.expand(2, -1)
+        logits, quality, tokens, presence = self.decoder([*features[:2], coarse], no_points, hint)
+        best = 1 + quality[1:].argmax(keepdim=True)
+        pointer = model.object_pointer_proj(tokens[best])
         return Outline(
-            logits=torch.where(presence > 0, logits[0, :, best].float(), GONE),
+            logits=torch.where(presence > 0, logits[None, best], GONE),
             presence=presence,
-            quality=quality.max().float(),
+            quality=quality[1:].max(),
             pointer=torch.where(presence > 0, pointer, model.no_object_pointer)[0],
         )
 

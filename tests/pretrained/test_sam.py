@@ -13,7 +13,7 @@ def test_sam_gives_what_transformers_own_does_at_each_size(monkeypatch):
     monkeypatch.setattr("pretrained.sam.spare_work", lambda model: None)
     theirs = Sam(MatchConfig.sam, torch.device("cpu"))
     box = np.array([[0.2, 0.3], [0.6, 0.9]])
-    for seed, size in enumerate((96, 160, 96)):
+    for seed, size in enumerate((96, (160, 96), 96)):
         photo = np.random.default_rng(seed).integers(0, 255, (12, 16, 3), np.uint8)
         masks = [sam.propose(sam.embed(photo, size), box) for sam in (ours, theirs)]
         torch.testing.assert_close(*masks, atol=1e-3, rtol=1e-3)
@@ -33,3 +33,16 @@ def test_sam_gives_what_transformers_own_does_at_each_size(monkeypatch):
 def test_a_size_that_the_encoder_cannot_halve_five_times_is_refused():
     with pytest.raises(UserError, match="multiple of 32"):
         load_sam(MatchConfig.sam, "Sam2Model", 400)
+
+
+@torch.no_grad()
+def test_one_mask_is_the_one_that_transformers_chooses():
+    sam = Sam(MatchConfig.sam, torch.device("cpu"))
+    photo = np.random.default_rng(0).integers(0, 255, (6, 8, 3), np.uint8)
+    embedding = sam.embed(photo)
+    for box in np.array([[[0.2, 0.3], [0.6, 0.9]], [[0.0, 0.0], [0.13, 0.17]]]):
+        corners = torch.tensor(box * SIZE).float().view(1, 1, 4)
+        out = sam.model(image_embeddings=embedding, input_boxes=corners, multimask_output=False)
+        expected = out.pred_masks[0, 0], out.iou_scores[0, 0]
+        proposed = sam.propose(embedding, box, several=False)
+        torch.testing.assert_close(proposed, expected, atol=1e-3, rtol=1e-3)
