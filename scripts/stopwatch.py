@@ -135,14 +135,21 @@ def count_flops(work: Work) -> int:
     def packed_product(x: Any, *_: Any, out_shape: Any, **__: Any) -> int:
         return 2 * math.prod(x) * out_shape[-1]
 
-    uncounted: dict[Any, Callable[..., int]] = {  # PyTorch's counter lacks these kernels of the CPU
+    def convolution_backward(grad: Any, x: Any, weight: Any, *settings: Any, **_: Any) -> int:
+        *_others, is_transposed, _padding, _groups, wanted = settings
+        forward = 2 * math.prod(x if is_transposed else grad) * math.prod(weight[1:])
+        return forward * sum(wanted[:2])  # once for x's gradient, and once for the weight's
+
+    # PyTorch's counter lacks the CPU's own kernels, and takes a depthwise convolution for dense.
+    formulas: dict[Any, Callable[..., int]] = {
+        torch.ops.aten.convolution_backward: convolution_backward,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
     if torch.backends.mkldnn.is_available():
-        uncounted[torch.ops.mkldnn._linear_pointwise] = packed_product
-        uncounted[torch.ops.onednn.qlinear_pointwise] = packed_product
-    with flop_counter.FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+        formulas[torch.ops.mkldnn._linear_pointwise] = packed_product
+        formulas[torch.ops.onednn.qlinear_pointwise] = packed_product
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         work()
     return counter.get_total_flops()
 

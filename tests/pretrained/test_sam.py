@@ -3,8 +3,11 @@ import pytest
 import torch
 
 from common.errors import UserError
+from common.masks import jaccard
+from common.runtime import Runtime
 from inference.match import MatchConfig
 from pretrained.sam import SIZE, Sam, load_sam, sam_input
+from pretrained.sam_video import Memory, VideoSam
 
 
 @torch.no_grad()
@@ -46,3 +49,23 @@ def test_one_mask_is_the_one_that_transformers_chooses():
         expected = out.pred_masks[0, 0], out.iou_scores[0, 0]
         proposed = sam.propose(embedding, box, several=False)
         torch.testing.assert_close(proposed, expected, atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_bfloat16_outlines_and_tracks_as_float32_does():
+    photo = np.full((64, 64, 3), 60, np.uint8)
+    photo[16:48, 8:40] = 250, 140, 0
+    mask = torch.from_numpy(photo[None, None, ..., 0] > 99)
+
+    def masks(runtime):
+        sam = Sam(MatchConfig.sam, runtime.device, runtime.dtype)
+        video = VideoSam(MatchConfig.sam, runtime)
+        with runtime.autocast():
+            box = np.array([[8, 16], [40, 48]]) / 64
+            outlined, _ = sam.propose(sam.embed(photo, 64), box, np.array([[0.4, 0.5]]))
+            features = video.encode(photo, 64)
+            tracked = video.find(features, Memory(video.prompt(features, mask))).logits
+        return (torch.cat([outlined, tracked[0]]) > 0).numpy()
+
+    for exact, rounded in zip(masks(Runtime()), masks(Runtime(dtype=torch.bfloat16)), strict=True):
+        assert exact.any() and jaccard(exact, rounded) > 0.8

@@ -20,7 +20,7 @@ from pretrained.sam import load_sam
 from pretrained.vae import VAEConfig
 from pretrained.vit import ViTConfig
 from scripts import bench
-from scripts.stopwatch import Row, Side, agreement, clean_slate, compare
+from scripts.stopwatch import Row, Side, agreement, clean_slate, compare, count_flops
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the peak is read from /proc")
@@ -84,3 +84,13 @@ def test_every_row_runs_and_its_two_sides_agree(name, monkeypatch):
     assert "ratio" in figures and figures.get("baseline_first_j", 1) > 0.4
     assert ("baseline_first_update_s" in figures) == (name == "loader")
     assert ("small model only" in figures.get("note", "")) == (name == "xtrack")
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+@pytest.mark.parametrize("groups", [1, 8])
+def test_each_gradient_of_a_convolution_counts_as_one_forward_pass(kind, groups):
+    layer = kind(8, 16, 3, stride=2, groups=groups)
+    x = torch.rand(2, 8, 9, 9)
+    forward = count_flops(lambda: layer(x))
+    assert count_flops(lambda: layer(x).sum().backward()) == 2 * forward > 0
+    assert count_flops(lambda: layer(x.requires_grad_()).sum().backward()) == 3 * forward
