@@ -129,10 +129,11 @@ def test_a_small_object_is_outlined_from_close_by():
 
 def test_excluded_points_reach_sam():
     model = SimpleNamespace(prompt_encoder=lambda points, labels, *_: (labels, None))
-    sam = SimpleNamespace(model=model, device="cpu", decoder=lambda _, prompts, *__: [prompts] * 4)
+    sam = SimpleNamespace(model=model, device="cpu")
+    sam.decoder = lambda _, prompts, hint: [prompts.expand(4, -1)] * 4  # each mask is the labels
     for labels, expected in [(None, [1, 1]), (np.array([1, 0]), [1, 0])]:
         given, _ = Sam.propose(sam, [torch.ones(1, 1, 2, 2)], points=np.eye(2), labels=labels)
-        assert given.tolist() == expected
+        assert given.tolist() == [expected] * 3
 
 
 def test_without_a_window_it_says_what_to_give(drive):
