@@ -388,9 +388,7 @@ class SecondLookMatcher(Matcher):
         if side > SMALL * searched:
             return region
         if self.sam and not rough:
-            drawn = max(
-                region.logits.shape
-            )  # cells across the crop, of 4 pixels of SAM's input each
+            drawn = max(region.logits.shape)  # cells across the crop, each 4 of SAM's pixels
             is_coarse = searched > 4 * drawn or side / searched * drawn < FEW_CELLS
             return redraw(self.sam, target.photo, mask) if is_coarse else region
         if self.ttt:  # the close answer is not the adapted weights'

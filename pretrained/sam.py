@@ -117,7 +117,8 @@ class MaskDecoder:
 
     def make_positions(self, rows: int, columns: int) -> Tensor:
         places = token_places(rows, columns, self.model.device).view(1, rows, columns, 2)
-        centres = (places + 0.5) / (places[0, -1, -1] + 1)
+        sides = places[0, -1, -1] + 1  # columns and rows, with no copy to the device
+        centres = (places + 0.5) / sides
         positions = self.model.shared_image_embedding(centres.to(self.model.dtype))
         return positions.permute(0, 3, 1, 2)  # (1, 256, rows, columns)
 
